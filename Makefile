@@ -1,0 +1,54 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*/*.[ch])
+
+.PHONY: install run serve format lint test test-all proto bench programs
+
+install: .venv/.installed
+
+run: install
+	$(BIN)/draftline generate $(MODEL) --draft $(DRAFT) --prompts examples/prompts.txt --max-tokens 96
+
+serve: install
+	$(BIN)/draftline serve $(MODEL) --draft $(DRAFT)
+
+format: .venv/.installed-dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test: .venv/.installed-dev programs
+	$(BIN)/pytest -m "not slow"
+
+test-all: .venv/.installed-dev programs
+	$(BIN)/pytest
+
+proto: .venv/.installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/generate-protos proto
+
+bench: install
+	$(BIN)/python benchmarks/kernel.py
+	$(BIN)/python benchmarks/one_client.py --model $(MODEL) --draft $(DRAFT) --prompts examples/prompts.txt
+
+programs: | $(BIN)/python
+	scripts/install-program redis-server
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(PIP_INSTALL) --editable .
+	@touch $@
+
+.venv/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	$(PIP_INSTALL) --editable ".[dev]"
+	@touch .venv/.installed $@

@@ -1,0 +1,31 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Narrow weights are widened a piece at a time, so that there is never a wide copy of the model.
+_PIECE_ELEMENTS = 1 << 20
+
+
+class TorchLinear:
+    def __init__(self, weights: Sequence[Tensor], bias: Tensor | None, gated: bool) -> None:
+        self._weight = torch.cat(list(weights))
+        self._bias = bias
+        self._gated = gated
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if self._weight.dtype == x.dtype:
+            out = functional.linear(x, self._weight)
+        else:
+            pieces = self._weight.split(max(1, _PIECE_ELEMENTS // x.shape[1]))
+            out = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in pieces], dim=1)
+        if self._bias is not None:
+            out += self._bias
+        if self._gated:
+            gate, up = out.chunk(2, dim=1)
+            out = functional.silu(gate) * up
+        return out if residual is None else out + residual
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return self._weight[ids]

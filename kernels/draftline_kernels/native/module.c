@@ -1,0 +1,104 @@
+/* The Python face of the kernels. Tensors arrive as addresses: each operation's cpu.py checks them first. */
+#define Py_LIMITED_API 0x030b0000
+#include <Python.h>
+
+#include "kernels.h"
+
+extern const Variant variant_avx512, variant_avx2, variant_neon;
+extern const Variant variant_portable4, variant_portable8, variant_portable16;
+
+static const Variant *usable[6]; /* the fastest first */
+static int num_usable;
+
+static void find_usable(void) {
+    num_usable = 0;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f")) usable[num_usable++] = &variant_avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[num_usable++] = &variant_avx2;
+#elif defined(__aarch64__)
+    usable[num_usable++] = &variant_neon;
+#endif
+    usable[num_usable++] = &variant_portable4;
+    usable[num_usable++] = &variant_portable8;
+    usable[num_usable++] = &variant_portable16;
+}
+
+static int to_address(PyObject *number, void *address) {
+    *(void **)address = PyLong_AsVoidPtr(number);
+    return !PyErr_Occurred();
+}
+
+static int to_variant(PyObject *number, void *variant) {
+    long index = PyLong_AsLong(number);
+    if (index < 0 || index >= num_usable) {
+        PyErr_SetString(PyExc_ValueError, "no such kernel variant");
+        return 0;
+    }
+    *(const Variant **)variant = usable[index];
+    return 1;
+}
+
+#define ADDRESS(field) to_address, &(field)
+
+static int to_paged(PyObject *tuple, void *paged) {
+    PagedArgs *p = paged;
+    return PyArg_ParseTuple(tuple, "O&O&O&O&O&O&O&iiiii", ADDRESS(p->qkv), ADDRESS(p->keys), ADDRESS(p->values),
+                            ADDRESS(p->positions), ADDRESS(p->sequences), ADDRESS(p->row_starts),
+                            ADDRESS(p->block_table), &p->rows, &p->max_blocks, &p->heads, &p->kv_heads,
+                            &p->head_dim);
+}
+
+/* Defines py_<name>(variant, ...), which fills the arguments `a` and runs the kernel without the GIL. */
+#define KERNEL(name, Args, format, ...)                                                         \
+    static PyObject *py_##name(PyObject *module, PyObject *tuple) {                             \
+        const Variant *variant;                                                                 \
+        Args a;                                                                                 \
+        if (!PyArg_ParseTuple(tuple, "O&" format, to_variant, &variant, __VA_ARGS__)) return NULL; \
+        PyThreadState *state = PyEval_SaveThread();                                             \
+        int status = variant->name(&a);                                                         \
+        PyEval_RestoreThread(state);                                                            \
+        return status ? PyErr_NoMemory() : Py_BuildValue("");                                   \
+    }
+
+KERNEL(pack, PackArgs, "O&O&iii", ADDRESS(a.sources), ADDRESS(a.packed), &a.panels, &a.depth, &a.format)
+KERNEL(matmul, MatmulArgs, "O&O&O&O&O&iiiip", ADDRESS(a.x), ADDRESS(a.weights), ADDRESS(a.bias),
+       ADDRESS(a.residual), ADDRESS(a.out), &a.rows, &a.depth, &a.columns, &a.format, &a.gated)
+KERNEL(norm, NormArgs, "O&O&O&iif", ADDRESS(a.x), ADDRESS(a.weight), ADDRESS(a.out), &a.rows, &a.size, &a.eps)
+KERNEL(rotary, RotaryArgs, "O&O&O&O&O&f", to_paged, &a.paged, ADDRESS(a.cos), ADDRESS(a.sin), ADDRESS(a.q_norm),
+       ADDRESS(a.k_norm), &a.eps)
+KERNEL(attention, AttentionArgs, "O&O&i", to_paged, &a.paged, ADDRESS(a.out), &a.window)
+KERNEL(pick, PickArgs, "O&O&O&O&ii", ADDRESS(a.logits), ADDRESS(a.keys), ADDRESS(a.picks),
+       ADDRESS(a.confidences), &a.rows, &a.vocab)
+
+static PyObject *py_variants(PyObject *module, PyObject *unused) {
+    PyObject *list = PyList_New(num_usable);
+    for (int i = 0; list && i < num_usable; i++) {
+        PyObject *entry = Py_BuildValue("si", usable[i]->name, usable[i]->width);
+        if (!entry || PyList_SetItem(list, i, entry)) Py_CLEAR(list);
+    }
+    return list;
+}
+
+static PyObject *py_set_threads(PyObject *module, PyObject *tuple) {
+    int count;
+    return PyArg_ParseTuple(tuple, "i", &count) ? PyLong_FromLong(set_threads(count)) : NULL;
+}
+
+static PyMethodDef methods[] = {
+    {"pack", py_pack, METH_VARARGS, NULL},
+    {"matmul", py_matmul, METH_VARARGS, NULL},
+    {"norm", py_norm, METH_VARARGS, NULL},
+    {"rotary", py_rotary, METH_VARARGS, NULL},
+    {"attention", py_attention, METH_VARARGS, NULL},
+    {"pick", py_pick, METH_VARARGS, NULL},
+    {"variants", py_variants, METH_NOARGS, "(name, width) of each variant that this CPU runs, fastest first."},
+    {"set_threads", py_set_threads, METH_VARARGS, "Returns the number of threads that will be used."},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__cpu(void) {
+    find_usable();
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,73 @@
+"""The layout of the paged KV cache, and where a packed batch's rows belong in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftline_kernels.native import address
+
+BLOCK_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's rows in a pass."""
+
+    start: int  # the position of the first
+    num_rows: int
+    blocks: Sequence[int]
+
+
+class LayerCache:
+    """Keys lie transposed, so that one vector holds a dimension of a whole block."""
+
+    def __init__(
+        self, num_blocks: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.num_blocks, self.num_kv_heads, self.head_dim = num_blocks, num_kv_heads, head_dim
+        self.keys = torch.empty(num_blocks, num_kv_heads, head_dim, BLOCK_TOKENS, dtype=dtype, device=device)
+        self.values = torch.empty(num_blocks, num_kv_heads, BLOCK_TOKENS, head_dim, dtype=dtype, device=device)
+
+
+class Layout:
+    """Built once for a pass and shared by its layers."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self.spans = spans
+        counts = [span.num_rows for span in spans]
+        table = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
+        for blocks, span in zip(table, spans, strict=True):
+            if span.start < 0 or span.start + span.num_rows > len(span.blocks) * BLOCK_TOKENS:
+                raise ValueError(f"{span} has rows outside its blocks.")
+            blocks[: len(span.blocks)] = span.blocks
+        row_starts = np.cumsum([0, *counts], dtype=np.int32)
+        sequences = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
+        shifts = np.array([span.start for span in spans], np.int32) - row_starts[:-1]
+
+        self.num_rows = int(row_starts[-1])
+        self._last_block = int(table.view(np.uint32).max())  # a negative block counts as too large
+        arrays = (np.arange(self.num_rows, dtype=np.int32) + shifts[sequences], sequences, row_starts, table)
+        tensors = [torch.from_numpy(array).to(device) for array in arrays]
+        self.positions, self.sequences, self.row_starts, self.block_table = tensors
+        self._native = (*(tensor.data_ptr() for tensor in tensors), self.num_rows, table.shape[1])
+
+    def num_heads(self, qkv: Tensor, cache: LayerCache) -> int:
+        return qkv.shape[1] // cache.head_dim - 2 * cache.num_kv_heads
+
+    def native_args(self, qkv: Tensor, cache: LayerCache) -> tuple[int, ...]:
+        """The PagedArgs of kernels.h."""
+        if self._last_block >= cache.num_blocks or cache.keys.dtype is not torch.float32:
+            raise ValueError("The cache lacks a block of this pass, or isn't float32.")
+        num_heads = self.num_heads(qkv, cache)
+        return (
+            address(qkv, self.num_rows, (num_heads + 2 * cache.num_kv_heads) * cache.head_dim),
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
+            *self._native,
+            num_heads,
+            cache.num_kv_heads,
+            cache.head_dim,
+        )

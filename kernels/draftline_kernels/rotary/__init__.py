@@ -1,0 +1,22 @@
+"""Rotary position embedding, fused with the write to the KV cache."""
+
+from torch import Tensor
+
+from draftline_kernels.native import Variant
+from draftline_kernels.paging import LayerCache, Layout
+from draftline_kernels.rotary import cpu, reference
+
+
+def rotate_and_store(
+    qkv: Tensor,  # [rows, (heads + 2 * kv_heads) * head_dim]; queries and keys change in place
+    cache: LayerCache,
+    layout: Layout,
+    angles: tuple[Tensor, Tensor],  # cosines and sines, [rows, head_dim / 2]
+    norms: tuple[Tensor, Tensor] | None,  # for queries and keys, [head_dim]; applied first
+    eps: float,
+    variant: Variant | None,
+) -> None:
+    if variant:
+        cpu.rotate_and_store(qkv, cache, layout, angles, norms, eps, variant)
+    else:
+        reference.rotate_and_store(qkv, cache, layout, angles, norms, eps)

@@ -1,0 +1,25 @@
+from torch import Tensor
+
+from draftline_kernels.native import Variant, address, extension
+from draftline_kernels.paging import LayerCache, Layout
+
+
+def rotate_and_store(
+    qkv: Tensor,
+    cache: LayerCache,
+    layout: Layout,
+    angles: tuple[Tensor, Tensor],
+    norms: tuple[Tensor, Tensor] | None,
+    eps: float,
+    variant: Variant,
+) -> None:
+    q_norm, k_norm = norms or (None, None)
+    extension.rotary(
+        variant.index,
+        layout.native_args(qkv, cache),
+        address(angles[0], layout.num_rows, cache.head_dim // 2),
+        address(angles[1], layout.num_rows, cache.head_dim // 2),
+        address(q_norm, cache.head_dim),
+        address(k_norm, cache.head_dim),
+        eps,
+    )
