@@ -1,0 +1,3 @@
+from draftline.cli.main import main
+
+main()

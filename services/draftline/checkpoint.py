@@ -1,0 +1,155 @@
+"""Finds a model's files, in a folder or on the hub, and reads all of them but the weights."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from draftline.errors import DraftlineError, brief
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHT_FILES = ["model*.safetensors"]
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
+_FINGERPRINT_SAMPLES = 64
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Code that comes with a checkpoint is never run, and nothing is unpickled."""
+
+    name: str
+    folder: Path
+    hub_commit: str | None
+
+    @classmethod
+    def find(cls, name: str) -> "Checkpoint":
+        """Downloads everything but the weights, so that a model can be refused before gigabytes move."""
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            checkpoint = cls(name, path, None)
+        elif name.startswith(("/", ".", "~")) or path.exists():
+            raise DraftlineError(f"Model {name!r} is not a folder. Give a checkpoint's folder or a hub name.")
+        else:
+            folder = _download(name, None, _SMALL_FILES)
+            checkpoint = cls(name, folder, folder.name)
+        if not (checkpoint.folder / "config.json").is_file():
+            raise DraftlineError(f"Model {name!r} has no config.json. Use a checkpoint in transformers' format.")
+        return checkpoint
+
+    @cached_property
+    def revision(self) -> str:
+        """The hub commit, or a fingerprint that is the same for every copy of a folder."""
+        if self.hub_commit:
+            return self.hub_commit
+        digest = hashlib.sha256((self.folder / "config.json").read_bytes())
+        for path in sorted(self.folder.glob(_WEIGHT_FILES[0])):
+            if path.is_file():
+                size = path.stat().st_size
+                with path.open("rb") as file:
+                    for index in range(_FINGERPRINT_SAMPLES):
+                        file.seek(size * index // _FINGERPRINT_SAMPLES)
+                        digest.update(file.read(4096))
+        return digest.hexdigest()[:40]
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.folder / file_name
+        try:
+            content = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError) as error:
+            raise self.broken(file_name, error) from error
+        if not isinstance(content, dict):
+            raise self.broken(file_name, ValueError("it is not a JSON object"))
+        return content
+
+    @cached_property
+    def config(self) -> Any:
+        """transformers' config, with its defaults filled in."""
+        from transformers import CONFIG_MAPPING  # takes seconds, which a mistyped name needn't wait for
+
+        settings = self.read_json("config.json")
+        try:
+            return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+        except Exception as error:  # its validators raise many kinds
+            raise self.broken("config.json", error) from error
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any((self.folder / name).exists() for name in _TOKENIZER_FILES)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        if not self.has_tokenizer:
+            raise DraftlineError(f"Model {self.name!r} has no tokenizer. Add its tokenizer.json to the folder.")
+        config = self.config
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
+        except Exception as error:  # the Rust library raises plain Exception
+            raise self.broken("the tokenizer", error) from error
+
+    def context_limit(self, requested: int | None) -> int:
+        limit = int(self.config.max_position_embeddings)
+        rope = self.config.rope_parameters or {}
+        if rope.get("rope_type") == "yarn" and rope.get("factor"):
+            # Such configs often leave max_position_embeddings at its length before scaling.
+            limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
+        if requested and requested > limit:
+            raise DraftlineError(f"--max-model-len is {requested} but {self.name!r} supports {limit} tokens. Lower it.")
+        return requested or limit
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+        if self.hub_commit:
+            _download(self.name, self.hub_commit, _WEIGHT_FILES)
+        shards = self.read_json("model.safetensors.index.json").get("weight_map")
+        names = {Path(str(name)).name for name in shards.values()} if isinstance(shards, dict) else set()
+        paths = [self.folder / name for name in sorted(names) or ["model.safetensors"]]
+        for path in paths:
+            if not path.is_file():
+                raise DraftlineError(
+                    f"Model {self.name!r} lacks {path.name}. Use a complete checkpoint in the safetensors "
+                    "format, or --load-format dummy for random weights."
+                )
+        return paths
+
+    def broken(self, part: str, error: Exception) -> DraftlineError:
+        return DraftlineError(f"Can't read {part} of {self.name!r}: {brief(error)}. Repair or download it again.")
+
+
+def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]  # documented there
+    from tqdm import tqdm
+
+    def fetch(**options: Any) -> Path:
+        files = snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*", **options)
+        return Path(str(files))
+
+    try:
+        if commit:
+            try:
+                folder = fetch(local_files_only=True)
+                if any(folder.glob(patterns[0])):
+                    return folder
+            except errors.LocalEntryNotFoundError:
+                pass
+            return fetch(tqdm_class=tqdm)
+        with disable_progress_bars():
+            return fetch()
+    except errors.GatedRepoError as error:
+        raise DraftlineError(f"Model {name!r} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise DraftlineError(
+            f"Model {name!r} is neither a folder nor on the hub. Check the name, or set HF_TOKEN if it is private.",
+            "NOT_FOUND",
+        ) from error
+    except Exception as error:  # the network and the disk fail in many ways
+        raise DraftlineError(
+            f"Model {name!r} is not a folder and can't be downloaded ({brief(error.__cause__ or error)}). "
+            "Check the name, the network and HF_TOKEN.",
+            "NOT_FOUND",
+        ) from error

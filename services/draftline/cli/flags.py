@@ -1,0 +1,209 @@
+"""The command line. Nothing heavy is imported here, so that help and mistakes are answered at once."""
+
+import argparse
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from draftline.cli.settings import Settings
+from draftline.errors import DraftlineError
+from draftline.selector.policy import Policy
+
+
+class UsageError(DraftlineError):
+    pass
+
+
+def _number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            if low <= (value := kind(text)) <= high:
+                return value
+        except ValueError:
+            pass
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise DraftlineError(f"Use a {'whole ' if kind is int else ''}number {bounds}, not {text!r}.")
+
+    return parse
+
+
+def _choice(*names: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in names:
+            raise DraftlineError(f"Use one of {', '.join(names)}, not {text!r}.")
+        return text
+
+    return parse
+
+
+@dataclass(frozen=True)
+class Flag:
+    metavar: str  # empty for a switch
+    help: str
+    parse: Callable[[str], Any] = str
+    is_repeatable: bool = False
+
+
+_COUNT = _number(int, 1, 2**31 - 1)
+_DTYPES = ("auto", "float32", "float64", "bfloat16", "float16")
+
+FLAGS = {
+    "engine": Flag("NAME", "what runs the model", _choice("torch")),
+    "device": Flag("D", "auto, cpu, cuda or cuda:N"),
+    "dtype": Flag("T", f"of the arithmetic: {', '.join(_DTYPES)}; auto is float32 on a CPU", _choice(*_DTYPES)),
+    "load_format": Flag("F", "auto, or dummy for random weights", _choice("auto", "dummy")),
+    "max_model_len": Flag("N", "most tokens in prompt and output (default: the model's)", _number(int, 8, 2**31 - 1)),
+    "max_num_seqs": Flag("N", "most requests in a batch", _COUNT),
+    "kv_cache_tokens": Flag("N", "size of the KV cache (default: from free memory)", _COUNT),
+    "draft": Flag("SPEC", "suffix, or a draft model's hub name or folder; repeatable", is_repeatable=True),
+    "policy": Flag("P", "adaptive, dcut, tile, fixed:N or off", Policy.parse),
+    "cost_tables": Flag("DIR", "folder of tables from `draftline profile` (default: time a few steps)", Path),
+    "max_step_slowdown": Flag(
+        "X", "adaptive keeps a step within this multiple of a plain one", _number(float, 1, 1000)
+    ),
+    "split": Flag("", "run each service as its own process, over gRPC and Redis"),
+    "redis": Flag("URL", "keep the queue in this Redis"),
+    "host": Flag("H", "address to listen on"),
+    "grpc_port": Flag("N", "port to listen on; 0 takes a free one", _number(int, 0, 65535)),
+    "served_model_name": Flag("NAME", "the name that clients see (default: MODEL)"),
+    "log_level": Flag("L", "debug, info, warning or error", _choice("debug", "info", "warning", "error")),
+    "verifier": Flag("ADDR", "the lane's verifier"),
+    "selector": Flag("ADDR", "the lane's selector"),
+    "drafter": Flag("ADDR", "the drafter service; without one, nothing is drafted"),
+    "prompts": Flag("FILE", "JSON Lines, or text with one prompt a line; - is standard input"),
+    "server": Flag("ADDR", "ask this running server and don't load a model; MODEL may be left out"),
+    "json": Flag("", "print one JSON line for each prompt, and nothing else"),
+    "concurrency": Flag("N", "prompts in flight at once", _COUNT),
+    "max_tokens": Flag("N", "most tokens in an answer", _COUNT),
+    "temperature": Flag("T", "0 is greedy", _number(float, 0, 100)),
+    "top_k": Flag("K", "sample from the K likeliest tokens", _number(int, -1, 2**31 - 1)),
+    "top_p": Flag("P", "sample from the likeliest tokens whose probabilities reach P", _number(float, 1e-9, 1)),
+    "seed": Flag("N", "makes sampling repeatable", _number(int, -(2**63), 2**63 - 1)),
+    "stop": Flag("TEXT", "end an answer before this text; repeatable", is_repeatable=True),
+    "ignore_eos": Flag("", "go on past the end-of-sequence token"),
+    "out": Flag("FILE", "where to write the tables, as JSON", Path),
+    "plot": Flag("FILE", "also draw them, as .png, .svg or .pdf", Path),
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    flags: tuple[str, ...]
+    required: tuple[str, ...] = ()
+    takes_model: bool = True
+
+
+_MODEL = ("engine", "device", "dtype", "load_format", "max_model_len", "max_num_seqs", "kv_cache_tokens")
+_SELECTION = ("policy", "cost_tables", "max_step_slowdown")
+_LISTENING = ("host", "grpc_port", "log_level")
+_SERVER = ("draft", *_SELECTION, *_MODEL, "split", "redis", "served_model_name")
+_REQUESTS = ("prompts", "json", "server", "concurrency", "max_tokens")
+_SAMPLING = ("temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
+
+COMMANDS = {
+    "serve": Command("Serve a model over gRPC.", (*_SERVER, *_LISTENING)),
+    "generate": Command("Answer prompts, and exit.", (*_REQUESTS, *_SAMPLING, *_SERVER, "log_level")),
+    "profile": Command(
+        "Measure cost tables on this machine.", ("out", "plot", "draft", *_MODEL, "log_level"), ("out",)
+    ),
+    "run gateway": Command(
+        "Run the public API alone.", ("redis", "max_model_len", "served_model_name", *_LISTENING), ("redis",)
+    ),
+    "run scheduler": Command(
+        "Run a lane's step loop alone. It listens only for health checks.",
+        ("redis", "verifier", "selector", "drafter", "max_num_seqs", *_LISTENING),
+        ("redis", "verifier", "selector"),
+        takes_model=False,
+    ),
+    "run drafter": Command("Run the drafters for a target alone.", ("draft", *_MODEL[1:], *_LISTENING)),
+    "run selector": Command("Run a lane's selector alone.", (*_SELECTION, *_LISTENING), takes_model=False),
+    "run verifier": Command("Run a lane's verifier alone.", (*_MODEL, *_LISTENING)),
+}
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable(name: str) -> str:
+    return f"DRAFTLINE_{name.upper()}"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[:1].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parse_command_line(argv: Sequence[str]) -> tuple[str, Settings]:
+    """The command's name and its settings. A flag wins over its variable."""
+    num_words = 2 if argv[:1] == ["run"] else 1
+    name = " ".join(argv[:num_words])
+    if name not in COMMANDS:
+        _explain(argv)
+    command, parser = COMMANDS[name], _command_parser(name)
+    given = vars(parser.parse_intermixed_args(argv[num_words:]))
+
+    values = {key: given[key] for key in ("model", "prompt") if given.get(key)}
+    for key in command.flags:
+        origin, raw = option(key), given[key]
+        if raw is None and (text := os.environ.get(variable(key))):
+            origin, raw = variable(key), text.split(",") if key == "draft" else [text]
+        if raw is not None:
+            try:
+                values[key] = _convert(FLAGS[key], raw)
+            except DraftlineError as error:
+                raise UsageError(f"{origin}: {error}") from None
+        elif key in command.required:
+            parser.error(f"{origin} is required")
+    if command.takes_model and "model" not in values and "server" not in values:
+        parser.error("MODEL is required: a hub name or a folder")
+    return name, Settings(**values)
+
+
+def _convert(flag: Flag, texts: list[str]) -> Any:
+    if not flag.metavar:
+        return _choice("1", "true", "0", "false")(texts[-1].lower()) in ("1", "true")
+    return [flag.parse(text) for text in texts] if flag.is_repeatable else flag.parse(texts[-1])
+
+
+def _command_parser(name: str) -> _Parser:
+    command = COMMANDS[name]
+    parser = _Parser(
+        prog=f"draftline {name}",
+        description=command.help,
+        epilog="Each flag can also be set by a variable: --max-model-len by DRAFTLINE_MAX_MODEL_LEN, and so on.",
+        usage="%(prog)s" + " MODEL" * command.takes_model + " [PROMPT ...]" * (name == "generate") + " [options]",
+        allow_abbrev=False,
+    )
+    if command.takes_model:
+        parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    if name == "generate":
+        parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="one user message")
+    defaults = Settings()
+    for key in command.flags:
+        flag, default = FLAGS[key], getattr(defaults, key)
+        if not flag.metavar:
+            parser.add_argument(option(key), action="append_const", const="true", help=flag.help)
+            continue
+        default = ", ".join(default) if flag.is_repeatable else default
+        note = " (required)" if key in command.required else "" if default in (None, "") else f" (default: {default})"
+        parser.add_argument(option(key), action="append", metavar=flag.metavar, help=flag.help + note)
+    return parser
+
+
+def _explain(argv: Sequence[str]) -> NoReturn:
+    if "--version" in argv:
+        from draftline import __version__
+
+        print(f"draftline {__version__}")
+    elif {"-h", "--help"} & set(argv) or not argv:
+        print("usage: draftline COMMAND [options]\n\nA speculative-decoding server that stays fast under load.\n")
+        print("\n".join(f"  {name:<15}{command.help}" for name, command in COMMANDS.items()))
+        print("\n`draftline COMMAND --help` lists a command's options. `draftline --version` prints the version.")
+    else:
+        raise UsageError(f"{' '.join(argv[:2])!r} is not a command. Use one of: {', '.join(COMMANDS)}.")
+    raise SystemExit(0)

@@ -1,0 +1,79 @@
+import asyncio
+import contextlib
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from draftline.cli.flags import UsageError, parse_command_line
+from draftline.cli.settings import Settings
+from draftline.errors import DraftlineError
+
+# Exit codes. ALREADY_REPORTED is the code of an error whose line has been printed, by a child for instance.
+FAILED, MISUSED = 1, 2
+ALREADY_REPORTED = "ALREADY_REPORTED"
+
+
+def main() -> NoReturn:
+    code = _run(sys.argv[1:])
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code)  # an ordinary exit would wait for a thread that may be minutes into loading a model
+
+
+def report(error: DraftlineError, prefix: str = "") -> None:
+    if error.code != ALREADY_REPORTED:
+        print(f"draftline: error: {prefix}{error}", file=sys.stderr, flush=True)
+
+
+def _run(argv: list[str]) -> int:
+    try:
+        command, settings = parse_command_line(argv)
+        _set_up_logging(settings.log_level)
+        # Not asyncio.run(), which would wait for such a thread too.
+        return asyncio.new_event_loop().run_until_complete(_until_signalled(command, settings))
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as raised:
+        error = raised
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, BrokenPipeError):  # as in `draftline generate ... | head`
+            return 128 + signal.SIGPIPE
+        if not isinstance(error, DraftlineError):
+            raise
+        report(error)
+        return MISUSED if isinstance(error, UsageError) else FAILED
+
+
+async def _until_signalled(command: str, settings: Settings) -> int:
+    """A signal cancels the command, which then cleans up. A second one cuts that short."""
+    name, _, service = command.partition(" ")
+    module = importlib.import_module(f"draftline.cli.{name}")  # only now, because these take seconds
+    task = asyncio.create_task(module.run(settings, service) if service else module.run(settings))
+    received = []
+
+    def stop(number: int) -> None:
+        received.append(number)
+        task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    try:
+        await task
+    except asyncio.CancelledError:
+        return 0 if name in ("serve", "run") else 128 + received[0]
+    return 0
+
+
+def _set_up_logging(level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
+    logging.getLogger("draftline").setLevel(level.upper())
+    # The libraries' advice is for those who call them directly, and their errors reach the user as ours.
+    if level != "debug":
+        os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")

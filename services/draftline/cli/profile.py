@@ -1,0 +1,56 @@
+"""`draftline profile`: measures the cost tables of a target and its drafters."""
+
+import asyncio
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from draftline.cli import workers
+from draftline.cli.settings import Settings
+from draftline.costs import plot
+from draftline.costs.profiler import PROFILE, profile_drafter, profile_verifier
+from draftline.costs.table import Table, write_tables
+from draftline.drafter.timer import FamilyTimer
+from draftline.errors import DraftlineError
+from draftline.verifier.timer import EngineTimer
+
+
+async def run(settings: Settings) -> None:
+    _check_writable(settings.out)
+    if settings.plot:
+        _check_writable(settings.plot)
+        plot.check_format(settings.plot)
+    await asyncio.to_thread(_profile, settings)
+
+
+def _check_writable(path: Path) -> None:
+    """Before the measuring, which would otherwise be lost."""
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise DraftlineError(f"Can't write a file at {str(path)!r}. Choose another name or folder.")
+
+
+def _progress(label: str, runs: Sequence[tuple[int, ...]]) -> Iterable[tuple[int, ...]]:
+    return tqdm(runs, desc=label, unit="step", mininterval=0.5)
+
+
+def _profile(settings: Settings) -> None:
+    target = workers.find_model(settings.model)
+    drafts = workers.find_drafts(target, settings.drafts_in_use)
+    engine = workers.load_engine(target, settings)
+    verify = profile_verifier(EngineTimer(engine), PROFILE, functools.partial(_progress, target.name))
+    del engine
+    tables: list[Table] = [verify]
+    for name, draft in drafts.items():
+        with FamilyTimer(workers.load_family(target, draft, settings)) as timer:
+            tables.append(profile_drafter(timer, PROFILE, functools.partial(_progress, name)))
+
+    write_tables(settings.out, tables)
+    if settings.plot:
+        plot.plot_tables(tables, settings.plot)
+    attention = f"{verify.attention_tile} rows" if verify.attention_tile else "none found"
+    print(f"One row: {verify.points[0].ms:.1f} ms. Row tile: {verify.row_tile} rows. Attention tile: {attention}.")
+    print(f"Wrote {settings.out}" + (f" and {settings.plot}" if settings.plot else ""))

@@ -1,0 +1,64 @@
+"""`draftline serve`: all services, in this process or split over several."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from draftline.cli import wiring, workers
+from draftline.cli.settings import Settings
+from draftline.cli.split import split_server
+from draftline.gateway.tokenizer import Tokenizer
+from draftline.rpc import LocalLink
+from draftline.scheduler.lane import Lane
+from draftline.scheduler.queue.contract import QueueLimits
+from draftline.scheduler.queue.memory import MemoryQueue
+from draftline.scheduler.queue.redis import RedisQueue
+from draftline.transport import check_port
+
+log = logging.getLogger(__name__)
+
+
+async def run(settings: Settings) -> None:
+    async with open_server(settings) as address:
+        log.info("Ready: serving %s over gRPC on %s", settings.served_model_name or settings.model, address)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            log.info("Stopping. Open streams have %d s to finish.", wiring.DRAIN_S)
+
+
+def open_server(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
+    """Gives the address, once requests can be served."""
+    check_port(settings.host, settings.grpc_port)
+    return split_server(settings) if settings.split else _single_process(settings)
+
+
+@contextlib.asynccontextmanager
+async def _single_process(settings: Settings) -> AsyncIterator[str]:
+    async with contextlib.AsyncExitStack() as stack:
+        # What can be refused quickly comes first.
+        selector = wiring.build_selector(settings)
+        target = await asyncio.to_thread(workers.find_model, settings.model)
+        queue: MemoryQueue | RedisQueue = MemoryQueue(QueueLimits())
+        if settings.redis:
+            queue = await stack.enter_async_context(wiring.open_redis(settings.redis, target.revision))
+        drafts = await asyncio.to_thread(workers.find_drafts, target, settings.drafts_in_use)
+        tokenizer = await asyncio.to_thread(Tokenizer, target)
+
+        # OpenMP keeps a pool of threads for each thread that calls it, so all models share one caller.
+        compute = ThreadPoolExecutor(1, "compute")
+        stack.callback(compute.shutdown, wait=False)
+        verifier = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, settings))
+        drafter = await asyncio.wrap_future(compute.submit(workers.build_drafter, target, drafts, settings))
+        lane = Lane(
+            queue,
+            LocalLink(verifier, compute),
+            LocalLink(selector),
+            LocalLink(drafter, compute),
+            settings.max_num_seqs,
+        )
+        await stack.enter_async_context(wiring.in_background(lane.run()))
+        await lane.is_ready.wait()
+        yield await stack.enter_async_context(wiring.open_gateway(target, tokenizer, queue, settings))

@@ -1,0 +1,54 @@
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from draftline.selector.policy import DEFAULT_MAX_STEP_SLOWDOWN, Policy
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Every flag, under its own name, with its default."""
+
+    model: str = ""
+    engine: str = "torch"
+    device: str = "auto"
+    dtype: str = "auto"
+    load_format: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    kv_cache_tokens: int | None = None
+
+    draft: list[str] = field(default_factory=lambda: ["suffix"])
+    policy: Policy = field(default_factory=lambda: Policy("adaptive"))
+    cost_tables: Path | None = None
+    max_step_slowdown: float = DEFAULT_MAX_STEP_SLOWDOWN
+
+    split: bool = False
+    redis: str | None = None
+    host: str = "127.0.0.1"
+    grpc_port: int = 50051
+    served_model_name: str | None = None
+    log_level: str = "info"
+
+    verifier: str = ""
+    selector: str = ""
+    drafter: str | None = None
+
+    prompt: list[str] = field(default_factory=list)
+    prompts: str | None = None
+    server: str | None = None
+    json: bool = False
+    concurrency: int = 1
+    max_tokens: int = 256
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: list[str] = field(default_factory=list)
+    ignore_eos: bool = False
+
+    out: Path = Path()
+    plot: Path | None = None
+
+    @property
+    def drafts_in_use(self) -> list[str]:
+        return [] if self.policy.name == "off" else list(dict.fromkeys(self.draft))

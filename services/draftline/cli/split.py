@@ -1,0 +1,164 @@
+"""`--split`: starts each service as a `draftline run` of its own, and a private Redis unless one is given."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from draftline.cli import wiring, workers
+from draftline.cli.flags import COMMANDS, FLAGS, option, variable
+from draftline.cli.main import ALREADY_REPORTED, FAILED
+from draftline.cli.settings import Settings
+from draftline.errors import DraftlineError
+from draftline.gateway.tokenizer import Tokenizer
+from draftline.transport import GrpcLink, check_port, join_address
+
+log = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_POLL_S = 0.1
+
+
+class _Children:
+    def __init__(self) -> None:
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, name: str, command: list[str], env: dict[str, str], stdin: bytes = b"") -> None:
+        """Started afresh and not forked, which gRPC doesn't survive. In a session of their own, so that
+        Ctrl-C reaches only this process, which then stops them in order."""
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "draftline.cli.tether", str(os.getpid()), *command],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._processes[name] = process
+        assert process.stdin
+        with process.stdin:
+            process.stdin.write(stdin)
+        log.info("Started the %s as process %d", name, process.pid)
+
+    async def watch(self) -> None:
+        while True:
+            for name, process in self._processes.items():
+                if (code := process.poll()) is not None:
+                    has_told = code == FAILED and name != "redis-server"
+                    message = f"The {name} (process {process.pid}) ended with code {code}. Start the server again."
+                    raise DraftlineError(message, ALREADY_REPORTED if has_told else "UNAVAILABLE")
+            await asyncio.sleep(_POLL_S)
+
+    async def stop(self) -> None:
+        """The gateway first, so that it drains while the others still work."""
+        try:
+            if gateway := self._processes.get("gateway"):
+                gateway.terminate()
+                if all(process.poll() is None for process in self._processes.values()):
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        await asyncio.to_thread(gateway.wait, wiring.DRAIN_S + 5)
+        finally:
+            for process in reversed(self._processes.values()):  # none of them holds anything worth saving
+                process.kill()
+            for process in self._processes.values():
+                process.wait()
+
+
+@contextlib.asynccontextmanager
+async def split_server(settings: Settings) -> AsyncIterator[str]:
+    redis_server = "" if settings.redis else _find_redis_server()
+    await asyncio.to_thread(_check_inputs, settings)
+    children = _Children()
+    try:
+        async with wiring.in_background(children.watch()):
+            if settings.redis:
+                await _check_redis(settings.redis)
+            else:
+                settings = replace(settings, redis=await _start_redis(children, redis_server))
+            # One at a time: the workers time themselves as they start, and mustn't compete for the cores.
+            inner = replace(settings, host=_LOOPBACK, grpc_port=0, draft=settings.drafts_in_use)
+            inner = replace(
+                inner,
+                selector=await _start_service(children, "selector", inner),
+                verifier=await _start_service(children, "verifier", inner),
+                drafter=await _start_service(children, "drafter", inner) if inner.draft else None,
+            )
+            _, address = await asyncio.gather(
+                _start_service(children, "scheduler", inner), _start_service(children, "gateway", settings)
+            )
+            yield address
+    finally:
+        await children.stop()
+
+
+def _check_inputs(settings: Settings) -> None:
+    """Mistakes that a late child would find only after the model has loaded."""
+    wiring.hide_torch()
+    wiring.build_selector(settings)
+    target = workers.find_model(settings.model)
+    workers.find_drafts(target, settings.drafts_in_use)
+    Tokenizer(target)
+
+
+def _find_redis_server() -> str:
+    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    if program := shutil.which("redis-server", path=path) or shutil.which("valkey-server", path=path):
+        return program
+    raise DraftlineError("--split needs Redis, and redis-server is not on PATH. Install it, or give --redis URL.")
+
+
+async def _check_redis(url: str) -> None:
+    async with wiring.open_redis(url, "none"):
+        pass
+
+
+async def _start_redis(children: _Children, program: str) -> str:
+    port, password = check_port(_LOOPBACK, 0), secrets.token_hex(16)
+    # On standard input, where other users cannot read the password. The file name keeps it from loading a
+    # dump.rdb that happens to lie here; nothing is saved.
+    config = f'bind {_LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\ndbfilename draftline-{port}.rdb\n'
+    children.start("redis-server", [program, "-"], dict(os.environ), config.encode())
+    url = f"redis://:{password}@{_LOOPBACK}:{port}"
+    for _ in range(100):
+        with contextlib.suppress(DraftlineError):
+            await _check_redis(url)
+            return url
+        await asyncio.sleep(_POLL_S)
+    await _check_redis(url)
+    return url
+
+
+async def _start_service(children: _Children, service: str, settings: Settings) -> str:
+    """Returns its address once it is ready."""
+    settings = replace(settings, grpc_port=check_port(settings.host, settings.grpc_port))
+    command = COMMANDS[f"run {service}"]
+    args = [sys.executable, "-P", "-m", "draftline", "run", service]
+    for name in command.flags:
+        value = getattr(settings, name)
+        if value is not None and name != "redis":  # its password stays off the command line
+            args += [f"{option(name)}={each}" for each in (value if FLAGS[name].is_repeatable else [value])]
+    if command.takes_model:
+        args.append(settings.model)
+
+    env = {key: value for key, value in os.environ.items() if key not in map(variable, FLAGS)}
+    if "redis" in command.flags:
+        env[variable("redis")] = settings.redis or ""
+    # OpenMP's idle threads spin for milliseconds by default, on the very cores that the next service needs.
+    env.setdefault("GOMP_SPINCOUNT", "10000")
+    children.start(service, args, env)
+
+    address = join_address(settings.host, settings.grpc_port)
+    while True:
+        link = GrpcLink(address)  # a new one each time, since a channel that has failed backs off
+        try:
+            if await link.is_serving():
+                return address
+        finally:
+            await link.close()
+        await asyncio.sleep(_POLL_S)

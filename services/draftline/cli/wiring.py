@@ -1,0 +1,73 @@
+"""The pieces that `serve` and `run` both put together."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from draftline.checkpoint import Checkpoint
+from draftline.cli.settings import Settings
+from draftline.costs.folder import TableFolder
+from draftline.gateway.generation import Gateway
+from draftline.gateway.grpc_api import GenerationService
+from draftline.gateway.queue import GatewayQueue
+from draftline.gateway.relay import Relay
+from draftline.gateway.tokenizer import Tokenizer
+from draftline.scheduler.queue.contract import QueueLimits
+from draftline.scheduler.queue.redis import RedisQueue
+from draftline.selector.service import SelectorService
+from draftline.transport import Server
+
+DRAIN_S = 20.0  # how long open streams may go on after a signal
+
+
+def hide_torch() -> None:
+    """transformers imports torch wherever it finds it, which a process that only tokenizes has no use for."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # None is how a module is marked absent
+
+
+@contextlib.asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """If the work fails, so does the block."""
+    async with asyncio.TaskGroup() as tasks:
+        task = tasks.create_task(work)
+        yield
+        task.cancel()
+
+
+@contextlib.asynccontextmanager
+async def open_redis(url: str, revision: str) -> AsyncIterator[RedisQueue]:
+    async with contextlib.aclosing(RedisQueue(url, revision, QueueLimits())) as queue:
+        await queue.check()
+        yield queue
+
+
+@contextlib.asynccontextmanager
+async def listening(server: Server, settings: Settings) -> AsyncIterator[str]:
+    address = await server.start(settings.host, settings.grpc_port)
+    try:
+        yield address
+    finally:
+        await server.stop(DRAIN_S)
+
+
+@contextlib.asynccontextmanager
+async def open_gateway(
+    target: Checkpoint, tokenizer: Tokenizer, queue: GatewayQueue, settings: Settings
+) -> AsyncIterator[str]:
+    """Gives its address."""
+    relay, server = Relay(queue), Server()
+    name, max_model_len = (
+        settings.served_model_name or target.name,
+        target.context_limit(settings.max_model_len),
+    )
+    GenerationService(Gateway(name, tokenizer, max_model_len, relay)).add_to(server.grpc)
+    async with in_background(relay.run()), listening(server, settings) as address:
+        await server.set_serving(True)
+        yield address
+
+
+def build_selector(settings: Settings) -> SelectorService:
+    folder = TableFolder(settings.cost_tables) if settings.cost_tables else None
+    return SelectorService(settings.policy, folder, settings.max_step_slowdown)

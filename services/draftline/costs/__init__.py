@@ -1,0 +1,1 @@
+"""Cost tables: their format, what they predict, and the profiler that measures them."""

@@ -1,0 +1,29 @@
+"""Keeps warm-up measurements between runs, so that only the first start pays for them."""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from draftline.costs.table import Table, dump_tables, read_tables, write_tables
+from draftline.errors import DraftlineError
+from draftline_proto.v1.worker_pb2 import Identity
+
+log = logging.getLogger(__name__)
+
+
+def cached_table_json(kind: str, identity: Identity, max_length: int, measure: Callable[[], Table]) -> str:
+    """`max_length` is part of the key, because it bounds what could be measured."""
+    key = hashlib.sha256(identity.SerializeToString(deterministic=True) + b"%d" % max_length).hexdigest()[:24]
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
+    path = home / "draftline" / "warm-up" / f"{kind}-{key}.json"
+    with contextlib.suppress(DraftlineError):
+        return dump_tables(read_tables(path))
+    table = measure()
+    try:
+        write_tables(path, [table])
+    except DraftlineError:
+        log.warning("Can't write to %s, so the next start measures again. Set XDG_CACHE_HOME.", path.parent)
+    return dump_tables([table])

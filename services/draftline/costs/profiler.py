@@ -1,0 +1,167 @@
+"""Measures cost tables. The workers supply the stopwatches, so this works for any engine and drafter."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from draftline.costs.predict import curve, rising
+from draftline.costs.table import DraftPoint, DraftTable, Identity, Source, VerifyPoint, VerifyTable
+
+Shape = TypeVar("Shape")
+Progress = Callable[[Sequence[Shape]], Iterable[Shape]]  # wraps the list of runs, as tqdm does
+
+SHORT_CONTEXT = 32
+_FREE_WITHIN = 1.2  # rows that cost at most this multiple of one row are in the first tile
+_TILE_DEPTHS = (1, 2, 4, 8, 16, 32)
+
+
+class VerifyTimer(Protocol):
+    identity: Identity
+    max_model_len: int
+    kv_cache_tokens: int
+
+    def time_ms(self, sequences: int, rows: int, context: int) -> float: ...
+
+
+class DraftTimer(Protocol):
+    identity: Identity
+    max_sequences: int
+    max_depth: int
+
+    def catch_up_ms_per_token(self, sequences: int) -> float:
+        """Starts this many sequences, which `time_ms` then drafts for."""
+
+    def time_ms(self, sequences: int, depth: int) -> float: ...
+
+
+@dataclass(frozen=True)
+class Effort:
+    source: Source
+    rounds: int
+    rows: tuple[int, ...]  # with both sides of likely tile edges
+    max_slowdown: float  # no more rows are tried once a step costs this multiple of one row
+    sequences: tuple[int, ...]
+    long_tokens: int  # of context, over all sequences of a long step
+    tile_depths: tuple[int, ...]
+    draft_depths: tuple[int, ...]
+
+
+WARM_UP = Effort("warm-up", 3, (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512), 3, (4, 16), 1024, (1,), (1, 4))
+PROFILE = Effort(
+    "profile",
+    5,
+    (*range(1, 18), 20, 24, 28, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512, 513, 768, 1024),
+    10,
+    (4, 16, 64),
+    8192,
+    _TILE_DEPTHS,
+    (1, 2, 4, 8),
+)
+
+
+def _measure(
+    shapes: Iterable[tuple[int, ...]],
+    time_ms: Callable[..., float],
+    rounds: int,
+    progress: Progress[tuple[int, ...]],
+) -> dict[tuple[int, ...], tuple[float, float]]:
+    """Median and spread. The rounds are shuffled, so that a noisy neighbour spoils no single cell."""
+    samples: dict[tuple[int, ...], list[float]] = {shape: [] for shape in shapes}
+    shuffle = random.Random(0).sample
+    for shape in progress([shape for _ in range(rounds) for shape in shuffle(list(samples), len(samples))]):
+        samples[shape].append(max(time_ms(*shape), 1e-4))
+    quartiles = {shape: np.percentile(times, [25, 50, 75]) for shape, times in samples.items()}
+    return {shape: (round(mid, 4), round((high - low) / mid, 3)) for shape, (low, mid, high) in quartiles.items()}
+
+
+def profile_verifier(timer: VerifyTimer, effort: Effort, progress: Progress[tuple[int, ...]] = iter) -> VerifyTable:
+    short = max(1, min(SHORT_CONTEXT, timer.max_model_len // 4, timer.kv_cache_tokens // 4))
+
+    def fits(sequences: int, rows: int, context: int) -> bool:
+        length = context + -(-rows // sequences)
+        room = timer.kv_cache_tokens if sequences == 1 else timer.kv_cache_tokens // sequences - 16  # whole blocks
+        return length <= min(timer.max_model_len, room)
+
+    one_row_ms = min(timer.time_ms(1, 1, short) for _ in range(3))
+    shapes = [(1, 1, short), (1, 2, short)]
+    for rows in effort.rows[2:]:
+        if not fits(1, rows, short):
+            break
+        shapes.append((1, rows, short))
+        # Only at powers of two, and twice before giving up: this search is itself noisy and slow.
+        if rows & (rows - 1) == 0 and all(
+            timer.time_ms(1, rows, short) > effort.max_slowdown * one_row_ms for _ in range(2)
+        ):
+            break
+    max_rows = shapes[-1][1]
+
+    others = [(count, count * depth, short) for count in effort.sequences for depth in (1, 4)]
+    long = min(
+        timer.max_model_len - max(effort.tile_depths),
+        min(effort.long_tokens, timer.kv_cache_tokens) // 4 - 48,
+    )
+    if long > 2 * short:
+        others += [(4, 4 * depth, long) for depth in effort.tile_depths]
+    shapes += [shape for shape in others if shape[1] <= max_rows and fits(*shape)]
+
+    points = [
+        VerifyPoint(sequences=sequences, rows=rows, context=context, ms=ms, spread=spread)
+        for (sequences, rows, context), (ms, spread) in _measure(shapes, timer.time_ms, effort.rounds, progress).items()
+    ]
+    base = [point for point in points if point.sequences == 1]
+    row_tile, row_step = find_row_tile(base)
+    attention_tile, attention_tile_ms = find_attention_tile(base, [p for p in points if p.context > short])
+    return VerifyTable(
+        identity=timer.identity,
+        source=effort.source,
+        row_tile=row_tile,
+        row_step=row_step,
+        attention_tile=attention_tile,
+        attention_tile_ms=attention_tile_ms,
+        points=points,
+    )
+
+
+def find_row_tile(base: list[VerifyPoint]) -> tuple[int, int]:
+    """The rows that come for the price of one, and whether one row more costs a whole tile or a slope begins."""
+    rows, ms = curve((point.rows, point.ms) for point in base)
+    ms = rising(ms)
+    tile = int(rows[ms <= _FREE_WITHIN * ms[0]][-1])
+    full, opened, two = np.interp([tile, tile + 1, 2 * tile], rows, ms)
+    is_staircase = 2 * tile <= rows[-1] and opened - full > 0.6 * (two - full) > 0.1 * full
+    return tile, tile if is_staircase else 1
+
+
+def find_attention_tile(base: list[VerifyPoint], long: list[VerifyPoint]) -> tuple[int | None, float]:
+    """The rows of a sequence that share one pass over its context. None if no such edge rises above the noise."""
+    if len(long) < 3:
+        return None, 0
+    base_curve = curve((point.rows, point.ms) for point in base)
+    depths, ms = curve((p.rows // p.sequences, p.ms - float(np.interp(p.rows, *base_curve))) for p in long)
+    ms = rising(ms)
+    deepest = max(long, key=lambda point: point.rows)
+    if ms[0] <= 0 or ms[-1] - ms[0] <= max(0.5 * ms[0], 2 * deepest.spread * deepest.ms):
+        return None, 0
+    last_shared = np.flatnonzero(ms <= 1.4 * ms[0])[-1]
+    tile = int(depths[last_shared])
+    further_tokens = (depths[-1] / tile - 1) * deepest.sequences * deepest.context
+    return tile, round(float((ms[-1] - ms[last_shared]) / further_tokens * 1000), 4)
+
+
+def profile_drafter(timer: DraftTimer, effort: Effort, progress: Progress[tuple[int, ...]] = iter) -> DraftTable:
+    counts = [count for count in (1, *effort.sequences) if count <= timer.max_sequences]
+    catch_up_ms = min(timer.catch_up_ms_per_token(count) for count in (counts[:2][-1], counts[-1]))
+    shapes = [(count, depth) for count in counts for depth in effort.draft_depths if depth <= timer.max_depth]
+    points = [
+        DraftPoint(sequences=sequences, depth=depth, ms=ms, spread=spread)
+        for (sequences, depth), (ms, spread) in _measure(shapes, timer.time_ms, effort.rounds, progress).items()
+    ]
+    return DraftTable(
+        identity=timer.identity,
+        source=effort.source,
+        catch_up_ms_per_token=round(catch_up_ms, 5),
+        points=points,
+    )

@@ -1,0 +1,133 @@
+"""The cost-table file format. docs/cost-tables.md describes it."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from draftline.errors import DraftlineError, brief
+from draftline_proto.v1 import worker_pb2
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 4 << 20
+
+Count = Annotated[int, Field(gt=0, le=1 << 24)]
+Amount = Annotated[float, Field(ge=0, le=1e9)]
+Source = Literal["profile", "warm-up"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Identity(_Record):
+    device: str
+    threads: int
+    model: str
+    revision: str
+    dtype: str
+    quantization: str = ""
+    engine: str
+    engine_version: str
+    parallelism: int = 1
+
+    @classmethod
+    def from_proto(cls, identity: worker_pb2.Identity) -> "Identity":
+        return cls(**{name: getattr(identity, name) for name in cls.model_fields})
+
+    def differences(self, other: "Identity") -> list[str]:
+        """The fields that keep a table of one from fitting the other."""
+        fields = Identity.model_fields
+        return [name for name in fields if name != "model" and getattr(self, name) != getattr(other, name)]
+
+
+class _Point(_Record):
+    sequences: Count
+    ms: Annotated[float, Field(gt=0, le=1e9)]  # the median of its samples
+    spread: Amount = 0  # their interquartile range over that
+
+
+class VerifyPoint(_Point):
+    rows: Count
+    context: Count
+
+
+class DraftPoint(_Point):
+    depth: Count
+
+
+class VerifyTable(_Record):
+    kind: Literal["verify"] = "verify"
+    identity: Identity
+    source: Source = "profile"
+    row_tile: Count  # the most rows that cost about what one does
+    row_step: Count = 1  # cost rises only at multiples of this
+    attention_tile: Count | None = None  # a sequence's rows that share one pass over its context
+    attention_tile_ms: Amount = 0  # each further pass, per 1,000 tokens of context
+    points: Annotated[list[VerifyPoint], Field(min_length=2)]
+
+
+class DraftTable(_Record):
+    kind: Literal["draft"] = "draft"
+    identity: Identity
+    source: Source = "profile"
+    catch_up_ms_per_token: Amount = 0
+    points: Annotated[list[DraftPoint], Field(min_length=1)]
+
+
+Table = VerifyTable | DraftTable
+
+
+class _File(_Record):
+    format_version: int
+    tables: Annotated[list[Annotated[Table, Field(discriminator="kind")]], Field(min_length=1)]
+
+
+def dump_tables(tables: Sequence[Table]) -> str:
+    return _File(format_version=FORMAT_VERSION, tables=list(tables)).model_dump_json(indent=1) + "\n"
+
+
+def parse_tables(content: str | bytes, origin: str) -> list[Table]:
+    def broken(reason: str) -> DraftlineError:
+        return DraftlineError(
+            f"Cost table {origin!r} is broken: {reason}. Delete it, or make it again with `draftline profile`."
+        )
+
+    try:
+        data = json.loads(content)  # which detects UTF-16 and skips a BOM
+    except (ValueError, RecursionError) as error:
+        raise broken(f"it is not JSON ({brief(error)})") from error
+    if not isinstance(data, dict) or "format_version" not in data:
+        raise broken("it has no format_version")
+    if data["format_version"] != FORMAT_VERSION:
+        raise broken(f"its format_version is {data['format_version']!r}, and this release reads {FORMAT_VERSION}")
+    try:
+        return _File.model_validate(data).tables
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise broken(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def read_tables(path: Path) -> list[Table]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise DraftlineError(f"Can't read cost table {str(path)!r}: {error.strerror}. Check the path.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise DraftlineError(f"{str(path)!r} is over 4 MiB, too large for a cost table. Move it elsewhere.")
+    return parse_tables(content, str(path))
+
+
+def write_tables(path: Path, tables: Sequence[Table]) -> None:
+    """All at once, because a selector may be watching the folder."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(dump_tables(tables), encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise DraftlineError(f"Can't write {str(path)!r}: {error.strerror}. Choose another place.") from error

@@ -1,0 +1,1 @@
+"""The Drafter service and the drafter families."""

@@ -1,0 +1,32 @@
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from draftline.packed import Entry
+from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
+
+MAX_DEPTH = 32
+# A lane that dies releases nothing, so past this many sequences the least recently drafted are forgotten.
+MAX_SEQUENCES = 4096
+
+
+@dataclass
+class Draft:
+    token_ids: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+    num_catch_up_tokens: int = 0
+    num_behind: int = 0
+
+
+class Family(Protocol):
+    """One way of drafting, as drafter.proto describes."""
+
+    vocab_size: int  # it drafts ids below this
+    kv_cache_tokens: int | None
+
+    def spec(self) -> DrafterSpec:
+        """All but the cost table."""
+
+    def propose(self, entries: list[Entry], max_depths: list[int], stop_rule: StopRule | None) -> list[Draft | None]:
+        """None for a missing sequence."""
+
+    def release(self, sequence_id: int) -> None: ...

@@ -1,0 +1,53 @@
+import time
+from collections.abc import Sequence
+
+from draftline.drafter.family import MAX_DEPTH, Draft, Family
+from draftline.errors import DraftlineError
+from draftline.packed import check_one_each, unpack_batch
+from draftline_proto.v1.drafter_pb2 import DrafterInfo, Drafts, ProposeRequest
+from draftline_proto.v1.worker_pb2 import InfoRequest
+
+
+class DrafterService:
+    def __init__(self, families: Sequence[tuple[Family, str]], target_revision: str) -> None:
+        """Each family comes with its cost table's JSON."""
+        self._info = DrafterInfo(target_revision=target_revision)
+        self._families = {}
+        for family, cost_table_json in families:
+            spec = family.spec()
+            spec.cost_table_json = cost_table_json
+            self._info.drafters.append(spec)
+            self._families[spec.name] = family
+
+    def info(self, request: InfoRequest) -> DrafterInfo:
+        return self._info
+
+    def propose(self, request: ProposeRequest) -> Drafts:
+        started = time.perf_counter()
+        family = self._families.get(request.drafter)
+        if family is None:
+            raise DraftlineError(f"There is no drafter {request.drafter!r} here, only {list(self._families)}.")
+        entries = unpack_batch(request.batch)
+        check_one_each(request.batch.sequence_ids, max_depths=request.max_depths)
+        stop_rule = request.stop_rule if request.HasField("stop_rule") else None
+        if stop_rule:
+            check_one_each(request.batch.sequence_ids, confidence_biases=stop_rule.confidence_biases)
+
+        for sequence_id in request.batch.released_ids:
+            family.release(sequence_id)
+        proposed = family.propose(entries, [min(depth, MAX_DEPTH) for depth in request.max_depths], stop_rule)
+        drafts = [draft or Draft() for draft in proposed]
+        return Drafts(
+            drafter=request.drafter,
+            sequence_ids=request.batch.sequence_ids,
+            lengths=[
+                entry.base_length + len(entry.token_ids) if draft else 0
+                for entry, draft in zip(entries, proposed, strict=True)
+            ],
+            depths=[len(draft.token_ids) for draft in drafts],
+            num_behind=[draft.num_behind for draft in drafts],
+            token_ids=[token for draft in drafts for token in draft.token_ids],
+            confidences=[confidence for draft in drafts for confidence in draft.confidences],
+            num_catch_up_tokens=sum(draft.num_catch_up_tokens for draft in drafts),
+            propose_ms=(time.perf_counter() - started) * 1000,
+        )

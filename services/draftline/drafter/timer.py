@@ -1,0 +1,50 @@
+"""The profiler's stopwatch for a drafter."""
+
+import random
+import time
+
+from draftline.costs.profiler import SHORT_CONTEXT
+from draftline.costs.table import Identity
+from draftline.drafter.family import MAX_DEPTH, MAX_SEQUENCES, Family
+from draftline.packed import Entry
+from draftline_proto.v1.worker_pb2 import SequenceStart
+
+
+class FamilyTimer:
+    """A context manager: its sequences are released at the end."""
+
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._random = random.Random(0)
+        self._num_started = 0
+        spec = family.spec()
+        max_length = spec.max_model_len or 2 * SHORT_CONTEXT
+        self._context = max(1, min(SHORT_CONTEXT, max_length // 2))
+        self.identity = Identity.from_proto(spec.identity)
+        self.max_depth = max(1, max_length - self._context)
+        room = family.kv_cache_tokens
+        self.max_sequences = max(1, room // (self._context + MAX_DEPTH)) if room else MAX_SEQUENCES
+
+    def __enter__(self) -> "FamilyTimer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for index in range(self._num_started):
+            self._family.release(index)
+
+    def catch_up_ms_per_token(self, sequences: int) -> float:
+        self._num_started = max(self._num_started, sequences)
+        entries = []
+        for index in range(sequences):
+            # Each text repeats once, so that a drafter which looks for matches finds one.
+            half = self._random.choices(range(self._family.vocab_size), k=self._context // 2 + 1)
+            entries.append(Entry(index, 0, (half * 2)[: self._context], SequenceStart(sequence_id=index)))
+        return sum(self._time_ms(entries[i : i + 8], 1) for i in range(0, sequences, 8)) / sequences / self._context
+
+    def time_ms(self, sequences: int, depth: int) -> float:
+        return self._time_ms([Entry(index, self._context, [], None) for index in range(sequences)], depth)
+
+    def _time_ms(self, entries: list[Entry], depth: int) -> float:
+        started = time.perf_counter()
+        self._family.propose(entries, [depth] * len(entries), None)
+        return (time.perf_counter() - started) * 1000

@@ -1,0 +1,15 @@
+class DraftlineError(Exception):
+    """A failure that the user can act on. Its message is one line that names the cause and the fix.
+
+    `code` is a gRPC status name, such as "INVALID_ARGUMENT" or "UNAVAILABLE".
+    """
+
+    def __init__(self, message: str, code: str = "INVALID_ARGUMENT") -> None:
+        super().__init__(" ".join(line.strip() for line in message.splitlines()))
+        self.code = code
+
+
+def brief(error: BaseException) -> str:
+    """A library's error, cut down to fit into one of our messages."""
+    words = " ".join(str(error).split()) or type(error).__name__
+    return words.rstrip(".") if len(words) <= 240 else words[:240] + "..."

@@ -1,0 +1,128 @@
+"""Carries requests into the queue, and their tokens back to the right caller.
+
+The gateway holds each request's seed and tokens, so the queue needs no persistence: what it loses is
+submitted again, under a new id, from where the client is.
+"""
+
+import asyncio
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+
+from draftline.errors import DraftlineError
+from draftline.gateway.queue import GatewayQueue
+from draftline_proto.v1.queue_pb2 import Failure, QueuedRequest, Update
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Stream:
+    request: QueuedRequest  # its tokens grow as updates arrive, which also bounds the buffer
+    buffer: asyncio.Queue[Update] = field(default_factory=asyncio.Queue)
+    is_submitted: bool = False
+    num_misses: int = 0  # checks in a row that didn't find it queued
+
+
+class Relay:
+    def __init__(self, queue: GatewayQueue, check_every_s: float = 1.0, max_outage_s: float = 30.0) -> None:
+        self._queue = queue
+        self._check_every_s = check_every_s
+        self._max_outage_s = max_outage_s
+        self._streams: dict[str, _Stream] = {}  # the unfinished ones, by their id in the queue
+        self._done_ids: list[str] = []
+        self._has_done = asyncio.Event()
+
+    async def updates(self, request: QueuedRequest) -> AsyncGenerator[Update]:
+        """Up to the final one. Closing the generator cancels the request."""
+        stream = _Stream(request)
+        self._register(stream)
+        try:
+            await self._queue.submit(request)
+            stream.is_submitted = True
+            while True:
+                update = await stream.buffer.get()
+                if update.HasField("failure"):
+                    raise DraftlineError(update.failure.message, update.failure.code)
+                yield update
+                if update.finish_reason:
+                    return
+        finally:
+            self._forget(stream)
+
+    async def run(self) -> None:
+        """Until it is cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._read())
+            tasks.create_task(self._remove_done())
+            tasks.create_task(self._keep_alive())
+
+    def _register(self, stream: _Stream) -> None:
+        stream.request.id = uuid.uuid4().hex
+        self._streams[stream.request.id] = stream
+
+    def _forget(self, stream: _Stream) -> None:
+        if self._streams.pop(stream.request.id, None):
+            self._done_ids.append(stream.request.id)
+            self._has_done.set()
+
+    async def _read(self) -> None:
+        """Never waits for a client, so that a slow one delays nobody."""
+        while True:
+            try:
+                updates = await self._queue.read(wait_s=1.0)
+            except DraftlineError:
+                await asyncio.sleep(self._check_every_s / 4)
+                continue
+            for update in updates:
+                if stream := self._streams.get(update.id):
+                    self._deliver(stream, update)
+
+    def _deliver(self, stream: _Stream, update: Update) -> None:
+        if update.offset != len(stream.request.token_ids):
+            # The queue lost updates, or rolled back. Under a new id it is found missing, and submitted again.
+            self._forget(stream)
+            self._register(stream)
+            return
+        stream.request.token_ids.extend(update.token_ids)
+        stream.num_misses = 0
+        stream.buffer.put_nowait(update)
+        if update.finish_reason or update.HasField("failure"):
+            self._forget(stream)
+
+    async def _remove_done(self) -> None:
+        while True:
+            await self._has_done.wait()
+            self._has_done.clear()
+            ids, self._done_ids = self._done_ids, []
+            with contextlib.suppress(DraftlineError):  # they expire all the same, only later
+                await self._queue.remove(ids)
+
+    async def _keep_alive(self) -> None:
+        away_since = None
+        while True:
+            await asyncio.sleep(self._check_every_s)
+            try:
+                await self._resubmit_lost()
+                away_since = None
+            except DraftlineError as error:
+                if away_since is None:
+                    log.warning("Streams wait: %s", error)
+                    away_since = time.monotonic()
+                if time.monotonic() - away_since >= self._max_outage_s:
+                    for stream in list(self._streams.values()):
+                        stream.buffer.put_nowait(Update(failure=Failure(code=error.code, message=str(error))))
+                        self._forget(stream)
+
+    async def _resubmit_lost(self) -> None:
+        ids = [request_id for request_id, stream in self._streams.items() if stream.is_submitted]
+        for request_id, is_alive in zip(ids, await self._queue.keep_alive(ids), strict=True):
+            if stream := self._streams.get(request_id):
+                stream.num_misses = 0 if is_alive else stream.num_misses + 1
+                if stream.num_misses >= 2:  # after one, its final update may just be on the way
+                    self._forget(stream)
+                    self._register(stream)
+                    await self._queue.submit(stream.request, is_accepted=True)

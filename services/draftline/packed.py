@@ -1,0 +1,59 @@
+"""The protos' packed arrays: ragged lists travel as their sizes and their items end to end."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import TypeVar
+
+from draftline.errors import DraftlineError
+from draftline_proto.v1.worker_pb2 import Batch, SequenceStart
+
+Item = TypeVar("Item")
+
+
+def split(items: Iterable[Item], sizes: Iterable[int]) -> list[list[Item]]:
+    flat = list(items)
+    bounds = [0, *accumulate(sizes)]
+    if bounds[-1] != len(flat):
+        raise DraftlineError(f"A packed array holds {len(flat)} items, but its sizes add up to {bounds[-1]}.")
+    return [flat[start:end] for start, end in pairwise(bounds)]
+
+
+def check_one_each(sequence_ids: Sequence[int], **fields: Sequence[object]) -> None:
+    for name, values in fields.items():
+        if len(values) != len(sequence_ids):
+            raise DraftlineError(f"{name} has {len(values)} entries for {len(sequence_ids)} sequences.")
+
+
+@dataclass(slots=True)
+class Entry:
+    """What a batch says of one sequence."""
+
+    sequence_id: int
+    base_length: int
+    token_ids: list[int]
+    start: SequenceStart | None
+
+
+def unpack_batch(batch: Batch) -> list[Entry]:
+    ids = batch.sequence_ids
+    check_one_each(ids, base_lengths=batch.base_lengths, num_new_tokens=batch.num_new_tokens)
+    if len(set(ids)) != len(ids):
+        raise DraftlineError("A batch names a sequence twice.")
+    starts = {start.sequence_id: start for start in batch.starts}
+    columns = zip(ids, batch.base_lengths, split(batch.token_ids, batch.num_new_tokens), strict=True)
+    entries = [Entry(sequence_id, base, tokens, starts.get(sequence_id)) for sequence_id, base, tokens in columns]
+    if any(entry.base_length == 0 and not (entry.start and entry.token_ids) for entry in entries):
+        raise DraftlineError("A sequence with base length 0 needs a start and at least one token.")
+    return entries
+
+
+def pack_batch(entries: Sequence[Entry], released_ids: Iterable[int] = ()) -> Batch:
+    return Batch(
+        released_ids=released_ids,
+        starts=[entry.start for entry in entries if entry.start],
+        sequence_ids=[entry.sequence_id for entry in entries],
+        base_lengths=[entry.base_length for entry in entries],
+        num_new_tokens=[len(entry.token_ids) for entry in entries],
+        token_ids=[token for entry in entries for token in entry.token_ids],
+    )

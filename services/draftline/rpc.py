@@ -1,0 +1,64 @@
+"""How a scheduler calls its three services, whether they are in its process or across gRPC."""
+
+import asyncio
+import logging
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
+
+from google.protobuf.message import Message
+
+from draftline.errors import DraftlineError, brief
+from draftline_proto.v1 import drafter_pb2, selector_pb2, verifier_pb2, worker_pb2
+
+log = logging.getLogger(__name__)
+
+Request = TypeVar("Request", bound=Message)
+Response = TypeVar("Response", bound=Message)
+
+
+@dataclass(frozen=True)
+class Method(Generic[Request, Response]):
+    service: str
+    name: str
+    request: type[Request]
+    response: type[Response]
+
+    def invoke(self, handler: object, request: Request) -> Response:
+        """Runs the handler's method of this name. Every failure comes out as a DraftlineError."""
+        try:
+            response: Response = getattr(handler, self.name.lower())(request)
+        except DraftlineError:
+            raise
+        except Exception as error:
+            log.exception("%s failed", self.name)
+            raise DraftlineError(f"{self.name} failed: {brief(error)}.", "INTERNAL") from error
+        return response
+
+
+DRAFTER, SELECTOR, VERIFIER = "draftline.v1.Drafter", "draftline.v1.Selector", "draftline.v1.Verifier"
+
+DRAFTER_INFO = Method(DRAFTER, "Info", worker_pb2.InfoRequest, drafter_pb2.DrafterInfo)
+PROPOSE = Method(DRAFTER, "Propose", drafter_pb2.ProposeRequest, drafter_pb2.Drafts)
+CONFIGURE = Method(SELECTOR, "Configure", selector_pb2.ConfigureRequest, selector_pb2.ConfigureResponse)
+SELECT = Method(SELECTOR, "Select", selector_pb2.SelectRequest, selector_pb2.SelectResponse)
+VERIFIER_INFO = Method(VERIFIER, "Info", worker_pb2.InfoRequest, verifier_pb2.VerifierInfo)
+VERIFY = Method(VERIFIER, "Verify", verifier_pb2.VerifyRequest, verifier_pb2.VerifyResponse)
+
+
+class Link(Protocol):
+    async def call(self, method: Method[Request, Response], request: Request, timeout_s: float) -> Response:
+        """Raises DraftlineError, with the gRPC status as its code."""
+
+
+class LocalLink:
+    """Calls a handler in this process. There are no deadlines: running code can't be abandoned."""
+
+    def __init__(self, handler: object, executor: Executor | None = None) -> None:
+        self._handler = handler
+        self._executor = executor
+
+    async def call(self, method: Method[Request, Response], request: Request, timeout_s: float) -> Response:
+        if self._executor is None:
+            return method.invoke(self._handler, request)
+        return await asyncio.wrap_future(self._executor.submit(method.invoke, self._handler, request))

@@ -1,0 +1,1 @@
+"""Model loading, the paged KV cache, the packed forward pass and sampling, for drafter and verifier alike."""

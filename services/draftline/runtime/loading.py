@@ -1,0 +1,82 @@
+"""From a checkpoint and the user's options to a model with a KV cache."""
+
+import logging
+from dataclasses import dataclass
+
+from draftline import __version__
+from draftline.checkpoint import Checkpoint
+from draftline.errors import DraftlineError
+from draftline.runtime.architecture import Architecture, read_architecture
+from draftline.runtime.backend import Backend, choose_backend
+from draftline.runtime.kv_cache import KvCache, bytes_per_token
+from draftline.runtime.model import Model
+from draftline.runtime.weights import RandomWeights, StoredWeights
+from draftline_kernels.paging import BLOCK_TOKENS
+from draftline_proto.v1.worker_pb2 import Identity
+
+log = logging.getLogger(__name__)
+
+_GB = 1e9
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    device: str = "auto"
+    dtype: str = "auto"
+    load_format: str = "auto"
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    kv_cache_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    cache: KvCache
+    identity: Identity
+    max_model_len: int
+
+
+def check_model(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Architecture, Backend]:
+    """Refuses, from the config alone, a model that can't run here."""
+    architecture = read_architecture(checkpoint)
+    backend = choose_backend(options.device, options.dtype, architecture.stored_dtype)
+    needed = architecture.num_parameters() * backend.weight_dtype(architecture.stored_dtype).itemsize
+    if needed > (free := backend.free_bytes()):
+        raise DraftlineError(
+            f"Model {checkpoint.name!r} needs {needed / _GB:.1f} GB of memory for its weights but "
+            f"{free / _GB:.1f} GB is free. Use a smaller model or a larger machine.",
+            "RESOURCE_EXHAUSTED",
+        )
+    return architecture, backend
+
+
+def load_model(checkpoint: Checkpoint, options: LoadOptions, memory_share: float) -> LoadedModel:
+    """Unless its size is given, the KV cache may take `memory_share` of what the weights leave free."""
+    architecture, backend = check_model(checkpoint, options)
+    max_model_len = checkpoint.context_limit(options.max_model_len)
+    is_dummy = options.load_format == "dummy"
+    weights = RandomWeights(architecture) if is_dummy else StoredWeights(checkpoint, architecture)
+    log.info("Loading %s on %s with %d threads", checkpoint.name, backend.device_name, backend.threads)
+    model = Model(architecture, weights, backend)
+
+    token_bytes, free = bytes_per_token(architecture, backend), backend.free_bytes()
+    affordable = max(BLOCK_TOKENS, int(free * memory_share) // token_bytes)
+    num_tokens = options.kv_cache_tokens or min(affordable, options.max_num_seqs * (max_model_len + BLOCK_TOKENS))
+    if num_tokens * token_bytes > free:
+        raise DraftlineError(
+            f"A KV cache of {num_tokens} tokens needs {num_tokens * token_bytes / _GB:.1f} GB of memory but "
+            f"{free / _GB:.1f} GB is free. Lower --kv-cache-tokens.",
+            "RESOURCE_EXHAUSTED",
+        )
+    identity = Identity(
+        device=backend.device_name,
+        threads=backend.threads if backend.device.type == "cpu" else 0,
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        dtype=str(backend.dtype).removeprefix("torch."),
+        engine="torch",
+        engine_version=__version__,
+        parallelism=1,
+    )
+    return LoadedModel(model, KvCache(architecture, backend, num_tokens), identity, max_model_len)

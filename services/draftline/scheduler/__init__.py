@@ -1,0 +1,1 @@
+"""The scheduler: a lane's step loop, and the queue that feeds it."""

@@ -1,0 +1,45 @@
+"""Which sequences a step holds. Pure: no I/O and no clock."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from draftline.scheduler.sequence import Sequence
+from draftline_proto.v1.verifier_pb2 import VerifierInfo
+
+# While anyone decodes, a step takes only this share of its usual prompt rows, so that streams keep flowing.
+_BUSY_SHARE = 0.5
+
+
+@dataclass
+class Batch:
+    rows: dict[Sequence, int] = field(default_factory=dict)  # uncomputed tokens to compute; oldest sequence first
+    decoding: list[Sequence] = field(default_factory=list)
+    starting: list[Sequence] = field(default_factory=list)  # their prompt ends in this step
+    num_prompt_rows: int = 0
+    is_short_of_blocks: bool = False
+
+
+def schedule(sequences: Iterable[Sequence], num_free_tokens: int, verifier: VerifierInfo) -> Batch:
+    """Every decoding sequence advances. Prompts follow in order of age, in chunks, as far as blocks allow."""
+    sequences = list(sequences)
+    batch = Batch(decoding=[sequence for sequence in sequences if sequence.is_decoding])
+    max_prompt_rows = max(1, int(verifier.max_prompt_rows * (_BUSY_SHARE if batch.decoding else 1)))
+    # Each running sequence is owed the rest of its prompt and a block to grow into. Admitting beyond
+    # that would only get the newcomer preempted.
+    running = [sequence for sequence in sequences if sequence.num_computed]
+    spare = num_free_tokens - sum(sequence.num_uncomputed + verifier.block_tokens for sequence in running)
+    for sequence in sequences:
+        if sequence.is_decoding:
+            batch.rows[sequence] = 1
+            continue
+        if not sequence.num_computed:
+            spare -= len(sequence.tokens) + verifier.block_tokens
+            if spare < 0 and (running or batch.rows):
+                batch.is_short_of_blocks = True
+                continue
+        if num_rows := min(sequence.num_uncomputed, max_prompt_rows - batch.num_prompt_rows):
+            batch.rows[sequence] = num_rows
+            batch.num_prompt_rows += num_rows
+            if num_rows == sequence.num_uncomputed:
+                batch.starting.append(sequence)
+    return batch

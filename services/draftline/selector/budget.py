@@ -1,0 +1,83 @@
+"""How many slots a step keeps, and whose. Pure functions of survivals and costs."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftline.costs.predict import Floats, Ints
+from draftline.costs.table import VerifyTable
+from draftline.selector.costs import Step
+
+DCUT_DEPTH = 8
+_DCUT_SHARES = (0.25, 0.5, 0.75, 1.0)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """All slots of a batch, best first. Any first K of them give each sequence a prefix of its draft."""
+
+    num_sequences: int
+    sequences: Ints
+    depths: Ints  # from 1
+    survivals: Floats
+
+    @classmethod
+    def of(cls, survivals: Floats, depths: Ints) -> "Ranking":  # [sequences, max depth], [sequences]
+        # Listed depth by depth and sorted stably, so that ties go to the shallower slot.
+        columns, sequences = np.nonzero(np.arange(survivals.shape[1])[:, None] < depths)
+        flat = survivals[sequences, columns]
+        order = np.argsort(-flat, kind="stable")
+        return cls(len(depths), sequences[order], columns[order] + 1, flat[order])
+
+    def __len__(self) -> int:
+        return len(self.survivals)
+
+    def worth_by_budget(self) -> Floats:
+        """The tokens that the step is expected to give."""
+        return self.num_sequences + running_total(self.survivals)
+
+    def ms_by_budget(self, step: Step) -> Floats:
+        return step.ms_by_budget(len(self)) + running_total(step.attention_ms(self.sequences, self.depths))
+
+    def kept(self, budget: int) -> Ints:  # [sequences]
+        return np.bincount(self.sequences[:budget], minlength=self.num_sequences)
+
+
+def running_total(values: Floats) -> Floats:
+    """The sums of the first 0, 1, 2 ... values."""
+    return np.concatenate(([0.0], np.cumsum(values)))
+
+
+def adaptive_budget(
+    survivals: Floats, depths: Ints, step: Step, draft_ms: float, max_slowdown: float, nudge: int = 0
+) -> Ints:
+    """The budget with the most expected tokens per millisecond, moved by `nudge` slots."""
+    # A slot that opens an attention tile may outrank cheaper ones, so the batch is also tried without such slots.
+    tile = step.costs.table.attention_tile
+    choices = [depths, np.minimum(depths, tile - 1)] if tile and depths.max() >= tile else [depths]
+    best_rate, best = -1.0, depths
+    for allowed_depths in choices:
+        ranking = Ranking.of(survivals, allowed_depths)
+        verify_ms = ranking.ms_by_budget(step)
+        # The drafting is already paid for, so rows that add nothing are allowed even if it broke the bound.
+        is_allowed = verify_ms <= max(max_slowdown * verify_ms[0] - draft_ms, verify_ms[0])
+        rates = ranking.worth_by_budget() / (verify_ms + draft_ms) * is_allowed
+        budget = int(rates.argmax())
+        if rates[budget] > best_rate:
+            nudged = min(max(budget + nudge, 0), len(ranking))
+            best_rate, best = rates[budget], ranking.kept(nudged if is_allowed[nudged] else budget)
+    return best
+
+
+def dcut_budget(survivals: Floats, depths: Ints, step: Step, draft_ms: float) -> Ints:
+    """The best of the paper's four shares of the rows."""
+    ranking, count = Ranking.of(survivals, depths), len(depths)
+    rates = ranking.worth_by_budget() / (ranking.ms_by_budget(step) + draft_ms)
+    budgets = [max(0, math.ceil(share * count * (DCUT_DEPTH + 1)) - count) for share in _DCUT_SHARES]
+    return ranking.kept(max((min(budget, len(ranking)) for budget in budgets), key=lambda budget: rates[budget]))
+
+
+def tile_depth(num_sequences: int, table: VerifyTable) -> int:
+    """The deepest drafts that keep the batch in one row tile and each sequence in one attention tile."""
+    return max(0, min(table.row_tile // num_sequences, table.attention_tile or table.row_tile) - 1)

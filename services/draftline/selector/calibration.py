@@ -1,0 +1,117 @@
+"""Learns what a drafter's confidences are worth.
+
+The text never depends on the drafts, so the tokens that are later committed label every draft up to its
+first mismatch, whether or not it was verified.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from draftline.costs.predict import Floats
+
+_FIT_DECAY = 0.998  # per label
+_FIT_PRIOR = np.diag([20.0, 5.0])  # how firmly the scale and the bias start at 1 and 0
+_RATE_DECAY = 0.97  # per step
+_PRIOR_RATE = 0.7
+_OWN_PRIOR = 6.0  # a sequence needs about this many labels before they outweigh the drafter's average
+
+
+def logit(confidences: Floats) -> Floats:
+    clipped = np.clip(np.nan_to_num(confidences), 1e-3, 1 - 1e-3)
+    return np.asarray(np.log(clipped / (1 - clipped)))
+
+
+def _sigmoid(x: Floats) -> Floats:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+@dataclass(slots=True)
+class History:
+    """One drafter's record with one sequence."""
+
+    num_read: int = 0  # of the sequence's tokens, by the drafter
+    bias: float = 0.0
+    bias_weight: float = 0.0
+    hits: float = 0.0
+    trials: float = 0.0
+    # The unlabelled ends of its drafts, as (tokens, logits). Each begins at the next token to be committed.
+    pending: list[tuple[list[int], list[float]]] = field(default_factory=list)
+
+    def label(self, committed: Sequence[int]) -> list[tuple[float, bool]]:
+        """(logit, accepted) for the slots that these tokens settle."""
+        labels = []
+        unsettled = []
+        for tokens, logits in self.pending:
+            for drafted, value, token in zip(tokens, logits, committed, strict=False):
+                labels.append((value, drafted == token))
+                if drafted != token:
+                    break
+            else:
+                if len(tokens) > len(committed):
+                    unsettled.append((tokens[len(committed) :], logits[len(committed) :]))
+        self.pending = unsettled
+        return labels
+
+
+class Calibration:
+    """P(accepted) = sigmoid(scale * logit(confidence) + bias + the sequence's bias), fitted online."""
+
+    def __init__(self) -> None:
+        self.scale, self.bias = 1.0, 0.0
+        self._curvature = np.zeros((2, 2))
+        self._hits, self._trials = 4 * _PRIOR_RATE, 4.0
+        self._offered, self._asked = 1.0, 1.0
+
+    @property
+    def coverage(self) -> float:
+        """How often it has a draft when asked."""
+        return self._offered / self._asked
+
+    def acceptance(self, histories: Sequence[History]) -> Floats:
+        """For each sequence, the chance that a slot is accepted if those before it are."""
+        prior_hits = _OWN_PRIOR * self._hits / self._trials
+        return np.array([(history.hits + prior_hits) / (history.trials + _OWN_PRIOR) for history in histories])
+
+    def biases(self, histories: Sequence[History]) -> Floats:
+        return np.array([self.bias + history.bias for history in histories])
+
+    def confidences(self, logits: Floats, histories: Sequence[History]) -> Floats:  # [sequences, depth]
+        return _sigmoid(self.scale * logits + self.biases(histories)[:, None])
+
+    def count_offers(self, num_asked: int, num_offered: int) -> None:
+        self._asked = self._asked * _RATE_DECAY + num_asked
+        self._offered = self._offered * _RATE_DECAY + num_offered
+
+    def learn(self, histories: Sequence[History], committed: Sequence[Sequence[int]]) -> None:
+        labels: list[tuple[int, float, bool]] = []
+        for index, (history, tokens) in enumerate(zip(histories, committed, strict=True)):
+            # Also without labels, so that a sequence which lost its drafts is tried again in time.
+            history.hits *= _RATE_DECAY
+            history.trials *= _RATE_DECAY
+            if history.pending:
+                labels += [(index, value, accepted) for value, accepted in history.label(tokens)]
+        if not labels:
+            return
+        owners, logits, accepted = (np.array(column) for column in zip(*labels, strict=True))
+        predicted = _sigmoid(self.scale * logits + self.biases(histories)[owners])
+        errors = accepted - predicted
+        weights = np.maximum(predicted * (1 - predicted), 0.02)  # the floor keeps a sure miss from a wild jump
+
+        # One Newton step of logistic regression, with the curvature of earlier labels fading.
+        features = np.stack([logits, np.ones(len(logits))])
+        self._curvature = self._curvature * _FIT_DECAY ** len(labels) + (features * weights) @ features.T
+        move = np.clip(np.linalg.solve(self._curvature + _FIT_PRIOR, features @ errors), -0.5, 0.5)
+        self.scale = float(np.clip(self.scale + move[0], 0, 3))
+        self.bias = float(np.clip(self.bias + move[1], -8, 8))
+        self._hits = self._hits * _RATE_DECAY + float(accepted.sum())
+        self._trials = self._trials * _RATE_DECAY + len(labels)
+
+        sums = (np.bincount(owners, values).tolist() for values in (errors, weights, accepted, None))
+        for history, error, weight, hits, trials in zip(histories, *sums, strict=False):
+            if trials:
+                history.bias_weight = history.bias_weight * _RATE_DECAY + weight
+                history.bias = history.bias * 0.99 + error / (history.bias_weight + _OWN_PRIOR)
+                history.hits += hits
+                history.trials += trials

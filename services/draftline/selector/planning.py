@@ -1,0 +1,127 @@
+"""What `adaptive` asks the drafters for in the next step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftline.costs.predict import Floats, Ints
+from draftline.selector.budget import Ranking, running_total
+from draftline.selector.costs import LiveDraftCosts, Step
+
+MAX_DEPTH = 16
+PROBE_SHARE = 0.005  # of the lane's time goes to each drafter that seems not to pay, in case traffic has changed
+_FIRST_PROBES_MS = 50.0
+_START_GAIN = 1.03  # to begin drafting takes a clear gain; to go on takes any
+_MAX_HORIZON = 256  # max_tokens is only a limit, so no more tokens than this are counted on
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What one drafter can be expected to do for each sequence."""
+
+    costs: LiveDraftCosts
+    acceptance: Floats
+    coverage: float
+    max_depths: Ints
+    num_behind: Ints
+    num_remaining: Ints
+
+    @property
+    def catch_up_ms(self) -> Floats:
+        return np.asarray(self.num_behind * self.costs.table.catch_up_ms_per_token)
+
+
+@dataclass(frozen=True)
+class Plan:
+    max_depths: Ints  # [sequences]
+    gain: float = 1.0  # expected throughput, over that without this drafter
+    min_survival: float = 0.0
+    min_total_excess: float = 0.0
+
+
+def best_plan(outlook: Outlook, step: Step, max_slowdown: float) -> Plan:
+    """Ranks the slots that drafting is expected to give, as if they were there, and pays for the best budget."""
+    count, costs = len(outlook.acceptance), outlook.costs
+    acceptance = np.clip(outlook.acceptance, 1e-3, 0.99)
+    # Catching up is paid once, and repaid over the steps still to come.
+    num_steps = np.minimum(outlook.num_remaining, _MAX_HORIZON) * np.maximum(1 - acceptance, 0.25)
+    repayment_ms = outlook.catch_up_ms / np.maximum(num_steps, 1)
+    off_ms = float(step.ms_by_budget(0)[0])
+    survivals = acceptance[:, None] ** np.arange(1, MAX_DEPTH + 1)
+    ranking = Ranking.of(survivals - (repayment_ms * count / off_ms)[:, None], outlook.max_depths)
+    if not len(ranking):
+        return Plan(outlook.max_depths)
+
+    slot_survivals = survivals[ranking.sequences, ranking.depths - 1]
+    is_first = ranking.depths == 1
+    num_drafted, deepest = np.cumsum(is_first), np.maximum.accumulate(ranking.depths)
+    budgets = np.arange(len(ranking) + 1)
+    by_budget = step.ms_by_budget(len(ranking) + count)
+    attention_ms = running_total(step.attention_ms(ranking.sequences, ranking.depths))
+    verify_ms = by_budget[np.ceil(budgets * outlook.coverage).astype(int)] + attention_ms * outlook.coverage
+    step_ms = verify_ms + np.append(0, costs.ms(num_drafted, deepest))
+    worth = count + outlook.coverage * running_total(slot_survivals)
+    rates = worth / (step_ms + running_total(is_first * repayment_ms[ranking.sequences]))
+    budget = int((rates * (step_ms <= max_slowdown * off_ms)).argmax())
+    if budget == 0:
+        return Plan(np.zeros_like(outlook.max_depths))
+
+    # How deep each draft really goes is left to its confidences: one more slot has to be worth the
+    # tokens that its time would give otherwise.
+    drafted, rate = int(num_drafted[budget - 1]), rates[budget]
+    alone_ms, together_ms = (float(costs.ms(n, 5) - costs.ms(n, 1)) / 4 for n in (1, drafted))
+    each_ms = (together_ms - alone_ms) / max(drafted - 1, 1)
+    row_ms = (by_budget[budget + drafted] - by_budget[budget]) / drafted
+    is_drafted = ranking.kept(budget) > 0
+    next_acceptance = acceptance[is_drafted].mean()
+    affordable = costs.ms(drafted, np.arange(1, MAX_DEPTH + 1)) + verify_ms[budget] <= max_slowdown * off_ms
+    return Plan(
+        max_depths=np.minimum(outlook.max_depths, affordable.sum()) * is_drafted,
+        gain=float(rate / rates[0]),
+        min_survival=float((min(slot_survivals[budget - 1], rate * row_ms) + rate * each_ms) / next_acceptance),
+        min_total_excess=float(rate * max(alone_ms - each_ms, 0) / next_acceptance),
+    )
+
+
+class Planner:
+    """Drafters that cost next to nothing always run. Of the others the best runs, and the rest are probed."""
+
+    def __init__(self, num_drafters: int, max_slowdown: float) -> None:
+        self._max_slowdown = max_slowdown
+        self._probe_ms = [_FIRST_PROBES_MS] * num_drafters  # what each may spend
+        self._chosen: int | None = None
+
+    def earn(self, elapsed_ms: float) -> None:
+        for index in range(len(self._probe_ms)):
+            if index != self._chosen:
+                self._probe_ms[index] += PROBE_SHARE * elapsed_ms
+
+    def plan(self, outlooks: Sequence[Outlook], step: Step) -> dict[int, Plan]:
+        """By drafter. One that is left out isn't called."""
+        off_ms = step.ms_by_budget(0)[0]
+        plans, paying = {}, {}
+        for index, outlook in enumerate(outlooks):
+            if outlook.costs.ms(len(step.lengths), MAX_DEPTH) <= PROBE_SHARE * off_ms:
+                plans[index] = Plan(outlook.max_depths)
+            else:
+                plan = best_plan(outlook, step, self._max_slowdown)
+                advantage = plan.gain / (1 if index == self._chosen else _START_GAIN)
+                if advantage > 1:
+                    paying[index] = advantage, plan
+        self._chosen = max(paying, key=lambda index: paying[index][0], default=None)
+        if self._chosen is not None:
+            plans[self._chosen] = paying[self._chosen][1]
+        for index, outlook in enumerate(outlooks):
+            if index not in plans and (probe := self._probe(index, outlook)):
+                plans[index] = probe
+        return plans
+
+    def _probe(self, index: int, outlook: Outlook) -> Plan | None:
+        """A shallow draft for the sequence that the drafter is least behind on, once that can be afforded."""
+        probe_ms = np.where(outlook.max_depths > 0, outlook.catch_up_ms + outlook.costs.ms(1, 2), np.inf)
+        cheapest = int(probe_ms.argmin())
+        if probe_ms[cheapest] > self._probe_ms[index]:
+            return None
+        self._probe_ms[index] -= float(probe_ms[cheapest])
+        return Plan(np.minimum(outlook.max_depths, 2) * (np.arange(len(probe_ms)) == cheapest))

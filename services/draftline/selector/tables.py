@@ -1,0 +1,32 @@
+"""Finds the cost table for a worker."""
+
+import logging
+from typing import TypeVar
+
+from draftline.costs.folder import TableFolder
+from draftline.costs.table import DraftTable, Identity, VerifyTable, parse_tables
+from draftline.errors import DraftlineError
+from draftline_proto.v1.drafter_pb2 import DrafterSpec
+from draftline_proto.v1.verifier_pb2 import VerifierInfo
+
+log = logging.getLogger(__name__)
+
+Kind = TypeVar("Kind", VerifyTable, DraftTable)
+
+
+def find_table(kind: type[Kind], worker: VerifierInfo | DrafterSpec, folder: TableFolder | None) -> Kind:
+    """The newest supplied table with the worker's identity, or else the one that it timed while warming up."""
+    identity = Identity.from_proto(worker.identity)
+    if folder:
+        supplied = [table for table in folder.tables if isinstance(table, kind)]
+        nearest = min(supplied, key=lambda table: len(identity.differences(table.identity)), default=None)
+        differences = identity.differences(nearest.identity) if nearest else []
+        if nearest and not differences:
+            log.info("Using the supplied cost table for %s", identity.model)
+            return nearest
+        reason = f" (the nearest differs in {', '.join(differences)})" if differences else ""
+        log.warning("No supplied cost table fits %s%s, so its warm-up timings are used.", identity.model, reason)
+    table = parse_tables(worker.cost_table_json, identity.model)[0]
+    if not isinstance(table, kind):
+        raise DraftlineError(f"{identity.model!r} reports the wrong kind of cost table.")
+    return table

@@ -1,0 +1,1 @@
+"""The Verifier service and its engines."""

@@ -1,0 +1,40 @@
+"""The profiler's stopwatch for an engine."""
+
+import random
+import time
+
+from draftline.costs.table import Identity
+from draftline.packed import Entry, pack_batch
+from draftline.verifier.engine import Engine
+from draftline_proto.v1.verifier_pb2 import VerifyRequest
+from draftline_proto.v1.worker_pb2 import SequenceStart
+
+
+class EngineTimer:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._random = random.Random(0)
+        info = engine.info()
+        self.identity = Identity.from_proto(info.identity)
+        self.max_model_len = info.max_model_len
+        self.kv_cache_tokens = info.kv_cache_tokens
+
+    def time_ms(self, sequences: int, rows: int, context: int) -> float:
+        for index in range(sequences):
+            start = SequenceStart(sequence_id=index, num_prompt_tokens=context)
+            self._engine.assume_computed(Entry(index, 0, self._tokens(context), start))
+        request = VerifyRequest(
+            batch=pack_batch([Entry(index, context, [], None) for index in range(sequences)]),
+            max_rows=[1] * sequences,
+            depths=[(rows + index) // sequences - 1 for index in range(sequences)],
+            draft_token_ids=self._tokens(rows - sequences),
+        )
+        started = time.perf_counter()
+        self._engine.verify(request)
+        elapsed_ms = (time.perf_counter() - started) * 1000
+        self._engine.forget_all()
+        return elapsed_ms
+
+    def _tokens(self, count: int) -> list[int]:
+        """Varied, because repeated tokens would hide the cost of routing in a mixture of experts."""
+        return self._random.choices(range(self._engine.vocab_size), k=count)

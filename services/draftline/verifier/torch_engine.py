@@ -1,0 +1,159 @@
+"""The torch engine: one packed forward pass over a paged KV cache."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from torch import Tensor
+
+from draftline.errors import DraftlineError
+from draftline.packed import Entry, check_one_each, split, unpack_batch
+from draftline.runtime.kv_cache import CachedSequence
+from draftline.runtime.loading import LoadedModel
+from draftline.runtime.sampling import logprobs, sample
+from draftline_kernels.paging import BLOCK_TOKENS
+from draftline_kernels.pick import NO_PICK
+from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest, VerifyResponse
+
+
+@dataclass
+class _Work:
+    """One sequence's part in a step."""
+
+    sequence_id: int
+    sequence: CachedSequence
+    num_rows: int  # of committed tokens
+    draft: list[int]
+    emitted: list[int] = field(default_factory=list)
+
+    @property
+    def reaches_end(self) -> bool:
+        return self.sequence.num_computed + self.num_rows == self.sequence.length
+
+
+class TorchEngine:
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._loaded = loaded
+        self._model = loaded.model
+        self._cache = loaded.cache
+        self.vocab_size = loaded.model.architecture.vocab_size
+
+    def info(self) -> VerifierInfo:
+        return VerifierInfo(
+            identity=self._loaded.identity,
+            max_model_len=self._loaded.max_model_len,
+            kv_cache_tokens=self._cache.num_blocks * BLOCK_TOKENS,
+            block_tokens=BLOCK_TOKENS,
+            max_prompt_rows=512 if self._model.backend.device.type == "cpu" else 2048,
+        )
+
+    def forget_all(self) -> None:
+        for sequence_id in list(self._cache.sequences):
+            self._cache.release(sequence_id)
+
+    def assume_computed(self, entry: Entry) -> None:
+        self._cache.assume_computed(entry)
+
+    def verify(self, request: VerifyRequest) -> VerifyResponse:
+        entries, drafts = self._unpack(request)
+        for sequence_id in request.batch.released_ids:
+            self._cache.release(sequence_id)
+
+        response = VerifyResponse()
+        works = {}
+        for entry, max_rows, draft in zip(entries, request.max_rows, drafts, strict=True):
+            if sequence := self._cache.update(entry):
+                num_rows = min(max_rows, sequence.length - sequence.num_computed)
+                works[entry.sequence_id] = _Work(entry.sequence_id, sequence, num_rows, draft)
+            else:
+                response.missing_ids.append(entry.sequence_id)
+        if running := self._make_room(list(works.values()), response):
+            self._run(running, response)
+
+        for entry in entries:
+            work = works.get(entry.sequence_id)
+            response.num_computed.append(work.sequence.num_computed if work else 0)
+            response.num_verified.append(len(work.draft) if work and work.emitted else 0)
+            response.num_emitted.append(len(work.emitted) if work else 0)
+            response.token_ids.extend(work.emitted if work else [])
+        response.num_free_tokens = self._cache.num_free_tokens
+        return response
+
+    def _unpack(self, request: VerifyRequest) -> tuple[list[Entry], list[list[int]]]:
+        batch = request.batch
+        check_one_each(batch.sequence_ids, max_rows=request.max_rows, depths=request.depths)
+        if 0 in request.max_rows:
+            raise DraftlineError("max_rows must be at least 1.")
+        if max(batch.token_ids, default=0) >= self.vocab_size:
+            raise DraftlineError(f"A token id lies past the vocabulary of {self.vocab_size}.")
+        drafts = split(request.draft_token_ids, request.depths)
+        return unpack_batch(batch), [list(takewhile(self.vocab_size.__gt__, draft)) for draft in drafts]
+
+    def _make_room(self, works: list[_Work], response: VerifyResponse) -> list[_Work]:
+        """Gives blocks to committed tokens, at the cost of the newest sequences, and what is left to drafts."""
+        cache = self._cache
+        preempted = set()
+        for work in works:
+            if work.sequence.length > min(cache.num_blocks * BLOCK_TOKENS, self._loaded.max_model_len):
+                response.failures[work.sequence_id] = "The sequence is longer than the context or the KV cache."
+                continue
+            while work.sequence_id not in preempted and cache.room_for(work.sequence) < work.num_rows:
+                victim_id, victim = next(
+                    (held_id, held)
+                    for held_id, held in reversed(cache.sequences.items())
+                    if held.blocks or held is work.sequence
+                )
+                cache.rewind(victim, 0)
+                preempted.add(victim_id)
+            if work.sequence_id not in preempted:
+                cache.reserve(work.sequence, work.num_rows)
+        response.preempted_ids.extend(preempted)
+
+        running = [w for w in works if w.sequence_id not in preempted and w.sequence_id not in response.failures]
+        for work in running:
+            room = cache.room_for(work.sequence) - work.num_rows if work.reaches_end else 0
+            del work.draft[max(0, min(room, self._loaded.max_model_len - work.sequence.length - 1)) :]
+            cache.reserve(work.sequence, work.num_rows + len(work.draft))
+            work.sequence.tokens += work.draft
+        return running
+
+    def _run(self, works: list[_Work], response: VerifyResponse) -> None:
+        token_ids: list[int] = []
+        spans = []
+        wanted_rows: list[int] = []
+        for work in works:
+            span = work.sequence.span(work.num_rows + len(work.draft))
+            spans.append(span)
+            token_ids += work.sequence.tokens[span.start : span.start + span.num_rows]
+            if work.reaches_end:
+                wanted_rows += range(len(token_ids) - len(work.draft) - 1, len(token_ids))
+        logits = self._model.forward(token_ids, spans, self._cache.layers, wanted_rows)
+
+        owners = [(work.sequence, len(work.draft) + 1) for work in works if work.reaches_end]
+        picks = sample(logits, owners, self._model.backend.variant)[0] if owners else []
+        first = 0
+        for work in works:
+            if work.reaches_end:
+                rows = slice(first, first + len(work.draft) + 1)
+                self._accept(work, picks[rows], logits[rows], response)
+                first = rows.stop
+            else:
+                work.sequence.num_computed += work.num_rows
+
+    def _accept(self, work: _Work, picks: list[int], logits: Tensor, response: VerifyResponse) -> None:
+        """Emits picks up to the first that differs from the draft. What follows is undone by a subtraction."""
+        for pick, drafted in zip(picks, [*work.draft, None], strict=True):
+            if pick == NO_PICK:
+                response.failures[work.sequence_id] = (
+                    "The model's logits for this request are not finite. Try a wider --dtype, or check the weights."
+                )
+                break
+            work.emitted.append(pick)
+            if pick != drafted:
+                break
+        sequence = work.sequence
+        sequence.tokens[sequence.length :] = work.emitted
+        sequence.length = len(sequence.tokens)
+        self._cache.rewind(sequence, sequence.length - 1)
+        if work.emitted and sequence.start.sampling.HasField("logprobs"):
+            num_top = sequence.start.sampling.logprobs
+            response.logprobs.extend(logprobs(logits[: len(work.emitted)], work.emitted, num_top))
