@@ -17,7 +17,7 @@ class Linear(Protocol):
     ) -> Tensor: ...  # [rows, outputs]
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """Rows of the weight matrix, as stored, so that a tied embedding needs no second copy."""
+        """Rows of the weight matrix, so that a tied embedding needs no second copy."""
 
 
 def linear(
@@ -26,8 +26,9 @@ def linear(
     variant: Variant | None,
     *,
     gated: bool = False,  # the weights are a gate and an up projection, and the result is silu(gate) * up
+    quantize: bool = False,  # allows rounding the weights to 8 bits; never for a target
 ) -> Linear:
     """The weights are copied."""
     if variant and weights[0].dtype in cpu.FORMATS and len({part.dtype for part in weights}) == 1:
-        return cpu.PackedLinear(weights, bias, variant, gated)
+        return cpu.PackedLinear(weights, bias, variant, gated, quantize)
     return reference.TorchLinear(weights, bias, gated)

@@ -22,7 +22,7 @@ enum {
     PREFETCH_BYTES = 4096,
 };
 
-INLINE int stored_bytes(int format) { return format == FLOAT32 ? 4 : 2; }
+INLINE int stored_bytes(int format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
 
 INLINE void pack_panel_of(const PackArgs *a, size_t panel, const int bytes) {
     static const char zeros[64];
@@ -39,7 +39,8 @@ INLINE void pack_panel_of(const PackArgs *a, size_t panel, const int bytes) {
 
 static void pack_panel(void *context, int panel) {
     const PackArgs *a = context;
-    if (stored_bytes(a->format) == 2) pack_panel_of(a, panel, 2);
+    if (stored_bytes(a->format) == 1) pack_panel_of(a, panel, 1);
+    else if (stored_bytes(a->format) == 2) pack_panel_of(a, panel, 2);
     else pack_panel_of(a, panel, 4);
 }
 
@@ -56,6 +57,9 @@ INLINE void load_half_panel(const char *from, int format, Floats *first, Floats 
     } else if (format == FLOAT16) {
         *first = load_float16(from);
         *second = load_float16(from + 2 * WIDTH);
+    } else if (format == INT8) {
+        *first = load_int8(from);
+        *second = load_int8(from + WIDTH);
     } else {
         *first = load(from);
         *second = load(from + 4 * WIDTH);
@@ -109,6 +113,7 @@ INLINE void run_pass_in_format(const Pass *pass, const int format, int rows) {
 static __attribute__((noinline)) void run_any_pass(const Pass *pass, int format, int rows) {
     if (format == BFLOAT16) run_pass_in_format(pass, BFLOAT16, rows);
     else if (format == FLOAT16) run_pass_in_format(pass, FLOAT16, rows);
+    else if (format == INT8) run_pass_in_format(pass, INT8, rows);
     else run_pass_in_format(pass, FLOAT32, rows);
 }
 
@@ -137,6 +142,8 @@ static void pack_inputs(void *context, int chunk) {
 /* A gated panel holds gate, up, gate, up, and gives two vectors of silu(gate) * up. */
 static void finish_row(const MatmulArgs *a, int panel, int row, Floats *sums) {
     const int vectors = a->gated ? 2 : 4;
+    if (a->scales)
+        for (int v = 0; v < 4; v++) sums[v] *= load(a->scales + panel * PANEL + v * WIDTH);
     if (a->bias)
         for (int v = 0; v < 4; v++) sums[v] += load(a->bias + panel * PANEL + v * WIDTH);
     for (int v = 0; v < vectors; v++) {

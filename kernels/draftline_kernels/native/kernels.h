@@ -4,12 +4,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { BFLOAT16, FLOAT16, FLOAT32 }; /* how weights are stored */
-enum { BLOCK_TOKENS = 16 };          /* tokens in one block of the KV cache */
+enum { BFLOAT16, FLOAT16, FLOAT32, INT8 }; /* how weights are stored */
+enum { BLOCK_TOKENS = 16 };                /* tokens in one block of the KV cache */
 
 typedef struct {
     const float *x;        /* [rows, depth] */
     const void *weights;   /* [panels, depth, 4 * WIDTH] */
+    const float *scales;   /* [panels, 4 * WIDTH], or NULL */
     const float *bias;     /* [panels, 4 * WIDTH], or NULL */
     const float *residual; /* [rows, columns], or NULL */
     float *out;            /* [rows, columns] */

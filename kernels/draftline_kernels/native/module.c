@@ -61,8 +61,8 @@ static int to_paged(PyObject *tuple, void *paged) {
     }
 
 KERNEL(pack, PackArgs, "O&O&iii", ADDRESS(a.sources), ADDRESS(a.packed), &a.panels, &a.depth, &a.format)
-KERNEL(matmul, MatmulArgs, "O&O&O&O&O&iiiip", ADDRESS(a.x), ADDRESS(a.weights), ADDRESS(a.bias),
-       ADDRESS(a.residual), ADDRESS(a.out), &a.rows, &a.depth, &a.columns, &a.format, &a.gated)
+KERNEL(matmul, MatmulArgs, "O&O&O&O&O&O&iiiip", ADDRESS(a.x), ADDRESS(a.weights), ADDRESS(a.scales),
+       ADDRESS(a.bias), ADDRESS(a.residual), ADDRESS(a.out), &a.rows, &a.depth, &a.columns, &a.format, &a.gated)
 KERNEL(norm, NormArgs, "O&O&O&iif", ADDRESS(a.x), ADDRESS(a.weight), ADDRESS(a.out), &a.rows, &a.size, &a.eps)
 KERNEL(rotary, RotaryArgs, "O&O&O&O&O&f", to_paged, &a.paged, ADDRESS(a.cos), ADDRESS(a.sin), ADDRESS(a.q_norm),
        ADDRESS(a.k_norm), &a.eps)

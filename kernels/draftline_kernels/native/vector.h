@@ -1,4 +1,4 @@
-/* Vectors of WIDTH floats. Only fused multiply-add and half-precision loads name an instruction set. */
+/* Vectors of WIDTH floats. Only fused multiply-add and widening loads name an instruction set. */
 #pragma once
 
 #include <math.h>
@@ -81,6 +81,22 @@ INLINE Floats load_float16(const void *from) {
     Floats size = (Floats)((bits & 0x7fff) << 13) * 0x1p112f;
     Bits not_finite = (Bits)(size >= 0x1p16f) & 0x7f800000;
     return (Floats)((Bits)size | not_finite | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE Floats load_int8(const void *from) {
+#if defined(USE_AVX512)
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+#elif defined(USE_AVX2)
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+#elif defined(USE_NEON)
+    uint32_t bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes)))));
+#else
+    int8_t __attribute__((vector_size(WIDTH))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return __builtin_convertvector(__builtin_convertvector(bytes, Ints), Floats);
 #endif
 }
 

@@ -49,7 +49,7 @@ def find_drafts(target: Checkpoint, specs: list[str]) -> DraftModels:
     return drafts
 
 
-def _load(checkpoint: Checkpoint, settings: Settings, memory_share: float) -> "LoadedModel":
+def _load(checkpoint: Checkpoint, settings: Settings, memory_share: float, may_quantize: bool = False) -> "LoadedModel":
     from draftline.runtime.loading import LoadOptions, load_model
 
     options = LoadOptions(
@@ -59,6 +59,7 @@ def _load(checkpoint: Checkpoint, settings: Settings, memory_share: float) -> "L
         max_model_len=settings.max_model_len,
         max_num_seqs=settings.max_num_seqs,
         kv_cache_tokens=settings.kv_cache_tokens,
+        may_quantize=may_quantize,
     )
     return load_model(checkpoint, options, memory_share)
 
@@ -75,7 +76,9 @@ def load_family(target: Checkpoint, draft: Checkpoint | None, settings: Settings
     from draftline.drafter.draft_model import DraftModel
 
     max_model_len = min(draft.context_limit(None), target.context_limit(settings.max_model_len))
-    loaded = _load(draft, replace(settings, max_model_len=max_model_len), _DRAFTER_MEMORY_SHARE)
+    # A model that drafts for itself is a check of the machinery, in which every draft should be accepted.
+    may_quantize = draft.revision != target.revision
+    loaded = _load(draft, replace(settings, max_model_len=max_model_len), _DRAFTER_MEMORY_SHARE, may_quantize)
     return DraftModel(loaded, shared_vocab_size(target, draft))
 
 

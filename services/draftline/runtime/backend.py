@@ -19,6 +19,7 @@ class Backend:
     dtype: torch.dtype  # of the arithmetic and the KV cache
     variant: native.Variant | None  # None runs the torch references
     threads: int
+    quantize: bool = False
 
     @property
     def device_name(self) -> str:

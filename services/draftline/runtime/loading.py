@@ -1,7 +1,7 @@
 """From a checkpoint and the user's options to a model with a KV cache."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from draftline import __version__
 from draftline.checkpoint import Checkpoint
@@ -27,6 +27,7 @@ class LoadOptions:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     kv_cache_tokens: int | None = None
+    may_quantize: bool = False  # to 8 bits, where the C kernels run
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def check_model(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Architect
     """Refuses, from the config alone, a model that can't run here."""
     architecture = read_architecture(checkpoint)
     backend = choose_backend(options.device, options.dtype, architecture.stored_dtype)
+    backend = replace(backend, quantize=options.may_quantize and backend.variant is not None)
     needed = architecture.num_parameters() * backend.weight_dtype(architecture.stored_dtype).itemsize
     if needed > (free := backend.free_bytes()):
         raise DraftlineError(
@@ -75,6 +77,7 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions, memory_share: float
         model=checkpoint.name,
         revision=checkpoint.revision,
         dtype=str(backend.dtype).removeprefix("torch."),
+        quantization="int8" if backend.quantize else "",
         engine="torch",
         engine_version=__version__,
         parallelism=1,

@@ -37,7 +37,7 @@ class _Builder:
         weights = [matrix for name in names if (matrix := self.matrix(name)) is not None]
         has_bias = self._weights.get(f"{names[0]}.bias") is not None
         bias = torch.cat([self.vector(f"{name}.bias") for name in names]) if has_bias else None
-        return linear(weights, bias, self._backend.variant, gated=gated)
+        return linear(weights, bias, self._backend.variant, gated=gated, quantize=self._backend.quantize)
 
 
 class _Mlp:
@@ -102,9 +102,10 @@ class Model:
         embedding, head = build.matrix("model.embed_tokens"), build.matrix("lm_head")
         assert embedding is not None
         if head is None or torch.equal(head, embedding):
-            self._head = self._embedding = linear([embedding], None, backend.variant)
+            self._head = self._embedding = linear([embedding], None, backend.variant, quantize=backend.quantize)
         else:
-            self._head, self._embedding = linear([head], None, backend.variant), linear([embedding], None, None)
+            self._head = linear([head], None, backend.variant, quantize=backend.quantize)
+            self._embedding = linear([embedding], None, None)
         del embedding, head
         self._layers = [_Layer(build, architecture, index) for index in range(architecture.num_layers)]
         self._norm = build.vector("model.norm.weight")
