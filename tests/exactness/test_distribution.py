@@ -1,0 +1,60 @@
+"""Sampled tokens at drafted positions follow the target's probabilities, and the test can tell when they don't."""
+
+import asyncio
+import functools
+import random
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from draftline.verifier.torch_engine import TorchEngine
+from tests.support import reference, tokenizers
+from tests.support.stack import open_stack
+
+VOCAB_SIZE = 16
+PROMPT = [0, 5, 9]
+NUM_SEEDS = 3000
+SIXTEEN = {"vocab_size": VOCAB_SIZE, "tokenizer": functools.partial(tokenizers.letters, "abcdefghijklm")}
+
+
+async def p_value_at_drafted_positions(zoo, **sampling):
+    model, drafter = zoo.model(**SIXTEEN), zoo.model(noise=1.5, **SIXTEEN)
+    async with open_stack(model, drafter, policy="fixed:2", dtype="auto", max_num_seqs=250) as stack:
+        results = []
+        for first in range(0, NUM_SEEDS, 250):
+            options = {"max_tokens": 4, "ignore_eos": True, **sampling}
+            calls = [stack.client.generate(PROMPT, seed=seed, **options) for seed in range(first, first + 250)]
+            results += await asyncio.gather(*calls)
+    assert all(result.num_kept >= 2 for result in results)
+    assert 0 < sum(result.num_accepted for result in results) < sum(result.num_kept for result in results)
+
+    @functools.cache
+    def probabilities(*output):
+        return reference.processed_logits(model, PROMPT, list(output), **sampling).softmax(dim=0).numpy()
+
+    counts, expected = np.zeros(VOCAB_SIZE), np.zeros(VOCAB_SIZE)
+    for result in results:
+        for position in (1, 2):
+            chances = probabilities(*result.token_ids[:position])
+            assert chances[result.token_ids[position]] > 0
+            ranks = np.argsort(-chances)  # by rank, so that a bias can't cancel out between contexts
+            counts[list(ranks).index(result.token_ids[position])] += 1
+            expected += chances[ranks]
+    return stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue
+
+
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 2}], ids=["plain", "S6-top-k"])
+async def test_drafted_positions_follow_the_targets_distribution(zoo, sampling):
+    assert await p_value_at_drafted_positions(zoo, temperature=1.0, **sampling) > 0.01
+
+
+async def test_accepting_a_tenth_of_the_wrong_drafts_fails_that_test(zoo, monkeypatch):
+    accept, chance = TorchEngine._accept, random.Random(0)
+
+    def lenient(self, work, picks, logits, response):
+        bent = [drafted if chance.random() < 0.1 else pick for pick, drafted in zip(picks, work.draft, strict=False)]
+        accept(self, work, [*bent, picks[-1]], logits, response)
+
+    monkeypatch.setattr(TorchEngine, "_accept", lenient)
+    assert await p_value_at_drafted_positions(zoo, temperature=1.0) < 1e-4

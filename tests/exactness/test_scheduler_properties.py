@@ -1,0 +1,51 @@
+"""Random arrivals, cancels and preemptions on a small KV cache. A failure's seed is in the test's name."""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+
+from tests.support import reference
+from tests.support.models import VOCAB_SIZE
+from tests.support.stack import eventually, open_stack
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_every_request_ends_once_with_its_solo_text_and_frees_its_blocks(zoo, seed):
+    rng = random.Random(seed)
+    policy, drafter = rng.choice(["adaptive", "fixed:4", "dcut"]), rng.choice(["suffix", zoo.drafter()])
+    preempted = []
+
+    async def run(stack, prompt, options, arrival_step, cancel_after):
+        await eventually(lambda: stack.verifier.calls["Verify"] >= arrival_step or stack.holds_nothing())
+        tokens, endings = [], []
+        async with contextlib.aclosing(stack.client.stream(prompt, ignore_eos=True, **options)) as stream:
+            async for piece in stream:
+                tokens += piece.token_ids
+                endings += [piece.finish_reason] * bool(piece.finish_reason)
+                if len(tokens) >= cancel_after:
+                    break
+        return tokens, endings
+
+    plans = [
+        (
+            rng.choices(range(3, VOCAB_SIZE), k=rng.randint(1, 40)),
+            {"max_tokens": rng.randint(1, 70), "temperature": rng.choice([0, 0.8]), "seed": rng.getrandbits(63)},
+            rng.randint(0, 60),
+            rng.choice([1000, 1000, rng.randint(1, 20)]),
+        )
+        for _ in range(16)
+    ]
+    async with open_stack(zoo.model(), drafter, policy=policy, kv_cache_tokens=160, max_num_seqs=8) as stack:
+        stack.verifier.handler._info.max_prompt_rows = 24
+        stack.verifier.after = lambda _, __, response: preempted.extend(getattr(response, "preempted_ids", []))
+        results = await asyncio.gather(*(run(stack, *plan) for plan in plans))
+        await eventually(stack.holds_nothing)
+
+    assert preempted
+    for (prompt, options, _, cancel_after), (tokens, endings) in zip(plans, results, strict=True):
+        solo = reference.sample(zoo.model(), prompt, **options | {"max_tokens": len(tokens)})
+        assert tokens == solo
+        if cancel_after > options["max_tokens"]:
+            assert (len(tokens), endings) == (options["max_tokens"], ["length"])

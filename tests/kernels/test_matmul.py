@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from draftline_kernels.matmul import cpu, linear
+
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 33), (64, 128), (100, 300)])
+@pytest.mark.parametrize("gated", [False, True])
+def test_matches_the_reference_at_every_row_count(variant, dtype, outputs, inputs, gated):
+    weights = [(torch.randn(outputs, inputs) * inputs**-0.5).to(dtype) for _ in range(2)]
+    bias = torch.randn(2 * outputs)
+    packed, plain = (linear(weights, bias, each, gated=gated) for each in (variant, None))
+    assert isinstance(packed, cpu.PackedLinear)
+    for rows in [*range(1, 31), 168, 169, 340]:
+        x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs if gated else 2 * outputs)
+        expected = plain(x.double(), residual.double()).float()
+        torch.testing.assert_close(packed(x, residual), expected, atol=2e-5, rtol=2e-5)
+
+
+def test_a_row_does_not_depend_on_its_batch(variant):
+    product, x = linear([torch.randn(130, 700).bfloat16()], None, variant), torch.randn(200, 700)
+    whole = product(x)
+    for rows in (1, 2, 5, 7, 15, 64):
+        assert torch.equal(product(x[:rows]), whole[:rows])
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_every_16_bit_value_is_widened_exactly(variant, dtype):
+    weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    got = linear([weight], None, variant)(torch.ones(1, 1))
+    torch.testing.assert_close(got[0], weight[:, 0].float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_lookup_returns_the_stored_rows(variant, dtype):
+    weight, ids = torch.randn(150, 20).to(dtype), torch.randperm(150)
+    assert torch.equal(linear([weight], None, variant).lookup(ids), weight[ids])
+
+
+def test_quantised_weights_are_within_half_a_step_and_multiply_as_they_look_up(variant):
+    weight = torch.randn(300, 200) * torch.logspace(-3, 1, 300)[:, None]
+    weight[5] = 0
+    product = linear([weight], None, variant, quantize=True)
+    rounded = product.lookup(torch.arange(300))
+    assert ((rounded - weight).abs() <= weight.abs().amax(dim=1, keepdim=True) / 253).all()
+    for rows in range(1, 31):
+        x = torch.randn(rows, 200)
+        torch.testing.assert_close(product(x), x @ rounded.T, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("x", [torch.ones(2, 9), torch.ones(2, 8).double(), torch.ones(8, 2).T])
+def test_a_tensor_that_c_would_misread_is_refused(variant, x):
+    with pytest.raises(ValueError, match="Expected a contiguous"):
+        linear([torch.ones(4, 8)], None, variant)(x)
+
+
+def test_the_reference_widens_narrow_weights_in_pieces_to_the_same_result():
+    weight, x = torch.randn(3000, 700).bfloat16(), torch.randn(3, 700)
+    torch.testing.assert_close(linear([weight], None, None)(x), x @ weight.float().T, atol=1e-3, rtol=1e-4)

@@ -1,0 +1,119 @@
+"""The real services in one process, behind real gRPC, with their parts in a test's reach."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from draftline import rpc
+from draftline.cli import wiring, workers
+from draftline.cli.settings import Settings
+from draftline.client import AsyncClient
+from draftline.costs.predict import VerifyCosts
+from draftline.costs.table import dump_tables
+from draftline.drafter.service import DrafterService
+from draftline.gateway.tokenizer import Tokenizer
+from draftline.scheduler.lane import Lane
+from draftline.scheduler.queue.contract import QueueLimits
+from draftline.scheduler.queue.memory import MemoryQueue
+from draftline.selector.policy import Policy
+from draftline.verifier.service import VerifierService
+from tests.support import tables
+
+TABLE = tables.knee(32)
+
+
+class SpiedLink(rpc.LocalLink):
+    """Counts calls. `before` and `after` may look at messages, change them, or fail."""
+
+    def __init__(self, handler):
+        super().__init__(handler)
+        self.handler = handler
+        self.calls = Counter()
+        self.before = lambda method, request: None
+        self.after = lambda method, request, response: None
+
+    async def call(self, method, request, timeout_s):
+        await asyncio.sleep(0)
+        self.calls[method.name] += 1
+        self.before(method, request)
+        response = await super().call(method, request, timeout_s)
+        if method is rpc.VERIFY and request.max_rows:
+            # A tiny model's real time is all overhead, and the selector would rightly stop drafting.
+            num_rows = sum(request.max_rows) + sum(request.depths)
+            response.verify_ms = VerifyCosts(TABLE).even_ms(len(request.max_rows), num_rows, 32)
+        self.after(method, request, response)
+        return response
+
+
+@dataclass
+class Stack:
+    address: str
+    client: AsyncClient
+    engine: object
+    families: list
+    verifier: SpiedLink
+    drafter: SpiedLink
+    selector: SpiedLink
+
+    def holds_nothing(self):
+        caches = [worker._cache for worker in (self.engine, *self.families) if hasattr(worker, "_cache")]
+        return all(not cache.sequences and len(cache._free) == cache.num_blocks for cache in caches)
+
+
+@contextlib.asynccontextmanager
+async def open_stack(model, *drafts, policy="adaptive", dtype="float64", queue=None, **options):
+    settings = Settings(model=model, policy=Policy.parse(policy), dtype=dtype, grpc_port=0, **options)
+    target = workers.find_model(model)
+    engine = workers.load_engine(target, settings)
+    families = [workers.load_family(target, d, settings) for d in workers.find_drafts(target, list(drafts)).values()]
+    verifier = SpiedLink(VerifierService(engine, dump_tables([TABLE])))
+    draft_json = dump_tables([tables.draft_table(2)])
+    drafter = SpiedLink(DrafterService([(family, draft_json) for family in families], target.revision))
+    selector = SpiedLink(wiring.build_selector(settings))
+    queue = queue or MemoryQueue(QueueLimits())
+    lane = Lane(queue, verifier, selector, drafter, settings.max_num_seqs)
+    try:
+        async with (
+            wiring.in_background(lane.run()),
+            wiring.open_gateway(target, Tokenizer(target), queue, settings) as address,
+            AsyncClient(address) as client,
+        ):
+            yield Stack(address, client, engine, families, verifier, drafter, selector)
+    except ExceptionGroup as group:
+        while isinstance(group, ExceptionGroup):
+            group = group.exceptions[0]
+        raise group from None
+
+
+async def eventually(condition, timeout_s=30):
+    async with asyncio.timeout(timeout_s):
+        while not condition():  # noqa: ASYNC110 - the conditions have no event to wait on
+            await asyncio.sleep(0.005)
+
+
+def rewrite_logits(worker, rewrite):
+    """Calls rewrite(row of logits, its input token, the position that it predicts) after each forward pass."""
+    model = worker._loaded.model
+    forward = model.forward
+
+    def rewritten(token_ids, spans, caches, wanted_rows):
+        logits = forward(token_ids, spans, caches, wanted_rows).clone()
+        positions = [span.start + row + 1 for span in spans for row in range(span.num_rows)]
+        for scores, row in zip(logits, wanted_rows, strict=True):
+            rewrite(scores, token_ids[row], positions[row])
+        return logits
+
+    model.forward = rewritten
+
+
+def script(worker, tokens):
+    """Makes a model pick tokens[position], and the last of them for ever after."""
+
+    def rewrite(scores, token, position):
+        scores.fill_(-torch.inf)
+        scores[tokens[min(position, len(tokens) - 1)]] = 0
+
+    rewrite_logits(worker, rewrite)
