@@ -9,9 +9,11 @@ from typing import Any
 
 from draftline.errors import DraftlineError, brief
 
+_MIN_CONTEXT = 8
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
+_INDEX = "model.safetensors.index.json"
 _FINGERPRINT_SAMPLES = 64
 
 
@@ -22,18 +24,19 @@ class Checkpoint:
     name: str
     folder: Path
     hub_commit: str | None
+    is_dummy: bool = False  # its weights are random, and not read
 
     @classmethod
-    def find(cls, name: str) -> "Checkpoint":
+    def find(cls, name: str, is_dummy: bool = False) -> "Checkpoint":
         """Downloads everything but the weights, so that a model can be refused before gigabytes move."""
         path = Path(name).expanduser()
         if name and path.is_dir():
-            checkpoint = cls(name, path, None)
+            checkpoint = cls(name, path, None, is_dummy)
         elif name.startswith(("/", ".", "~")) or path.exists():
             raise DraftlineError(f"Model {name!r} is not a folder. Give a checkpoint's folder or a hub name.")
         else:
             folder = _download(name, None, _SMALL_FILES)
-            checkpoint = cls(name, folder, folder.name)
+            checkpoint = cls(name, folder, folder.name, is_dummy)
         if not (checkpoint.folder / "config.json").is_file():
             raise DraftlineError(f"Model {name!r} has no config.json. Use a checkpoint in transformers' format.")
         return checkpoint
@@ -41,8 +44,10 @@ class Checkpoint:
     @cached_property
     def revision(self) -> str:
         """The hub commit, or a fingerprint that is the same for every copy of a folder."""
-        if self.hub_commit:
-            return self.hub_commit
+        # It names the queue, and random weights must never answer for the real ones.
+        return (self.hub_commit or self._fingerprint()) + "-dummy" * self.is_dummy
+
+    def _fingerprint(self) -> str:
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
         for path in sorted(self.folder.glob(_WEIGHT_FILES[0])):
             if path.is_file():
@@ -97,6 +102,8 @@ class Checkpoint:
         if rope.get("rope_type") == "yarn" and rope.get("factor"):
             # Such configs often leave max_position_embeddings at its length before scaling.
             limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
+        if limit < _MIN_CONTEXT:
+            raise self.broken("config.json", ValueError(f"max_position_embeddings is below {_MIN_CONTEXT}"))
         if requested and requested > limit:
             raise DraftlineError(f"--max-model-len is {requested} but {self.name!r} supports {limit} tokens. Lower it.")
         return requested or limit
@@ -105,9 +112,12 @@ class Checkpoint:
         """Downloads them if need be."""
         if self.hub_commit:
             _download(self.name, self.hub_commit, _WEIGHT_FILES)
-        shards = self.read_json("model.safetensors.index.json").get("weight_map")
-        names = {Path(str(name)).name for name in shards.values()} if isinstance(shards, dict) else set()
-        paths = [self.folder / name for name in sorted(names) or ["model.safetensors"]]
+        paths = [self.folder / "model.safetensors"]
+        if not paths[0].exists() and (self.folder / _INDEX).exists():
+            shards = self.read_json(_INDEX).get("weight_map")
+            if not shards or not isinstance(shards, dict):
+                raise self.broken(_INDEX, ValueError("it has no weight_map"))
+            paths = sorted({self.folder / Path(str(name)).name for name in shards.values()})
         for path in paths:
             if not path.is_file():
                 raise DraftlineError(

@@ -13,12 +13,16 @@ from typing import Any, Literal, Self, TypedDict, Unpack
 import grpc
 
 from draftline.errors import DraftlineError, brief
-from draftline.transport import channel_options, from_rpc_error
+from draftline.transport import FROM_GATEWAY, MAX_MESSAGE_BYTES, channel_options
 from draftline_proto.v1 import common_pb2, generation_pb2, generation_pb2_grpc
 
 __all__ = ["AsyncClient", "Client", "Completion", "DraftlineError", "Logprob", "ModelInfo", "Options"]
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
+_ADVICE = {  # for failures that gRPC itself reports
+    "DEADLINE_EXCEEDED": "Raise timeout_s, or lower max_tokens.",
+    "RESOURCE_EXHAUSTED": f"Keep a request under {MAX_MESSAGE_BYTES >> 20} MiB.",
+}
 _FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
     common_pb2.FINISH_REASON_STOP: "stop",
     common_pb2.FINISH_REASON_LENGTH: "length",
@@ -89,11 +93,11 @@ class Client:
     def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Completion:
         """Continues `prompt`, which is text or token ids, or answers `messages` through the chat template."""
         with _translating(self._address):
-            return _completion(self._stub.Generate(_request(prompt, options), timeout=options.get("timeout_s")))
+            return _completion(self._stub.Generate(_request(prompt, options), timeout=_timeout(options)))
 
     def stream(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Generator[Completion]:
         """As `generate`, in pieces. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_request(prompt, options), timeout=options.get("timeout_s"))
+        call = self._stub.GenerateStream(_request(prompt, options), timeout=_timeout(options))
         try:
             with _translating(self._address):
                 yield from map(_completion, call)
@@ -124,12 +128,12 @@ class AsyncClient:
 
     async def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Completion:
         with _translating(self._address):
-            return _completion(await self._stub.Generate(_request(prompt, options), timeout=options.get("timeout_s")))
+            return _completion(await self._stub.Generate(_request(prompt, options), timeout=_timeout(options)))
 
     async def stream(
         self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion]:
-        call = self._stub.GenerateStream(_request(prompt, options), timeout=options.get("timeout_s"))
+        call = self._stub.GenerateStream(_request(prompt, options), timeout=_timeout(options))
         try:
             with _translating(self._address):
                 async for response in call:
@@ -155,12 +159,19 @@ class AsyncClient:
 def _translating(address: str) -> Iterator[None]:
     try:
         yield
-    except grpc.RpcError as rpc_error:
-        error = from_rpc_error(rpc_error)
-        if error.code in ("UNAVAILABLE", "UNIMPLEMENTED"):
-            message = f"The server at {address} is unavailable: {brief(error)}. Check the address, and that it runs."
-            error = DraftlineError(message, error.code)
-        raise error from None
+    except grpc.RpcError as error:
+        code, message = error.code().name, error.details() or ""
+        metadata: Any = error.trailing_metadata() or ()
+        if not any(key == FROM_GATEWAY for key, _ in metadata):
+            advice = _ADVICE.get(code, "Check the address, and that the server runs and isn't stopping.")
+            message = f"The call to the server at {address} failed: {message.rstrip('.')}. {advice}"
+        raise DraftlineError(message, code) from None
+
+
+def _timeout(options: Options) -> float | None:
+    """gRPC's clock overflows on a far deadline, and takes it for one that has passed."""
+    timeout_s = options.get("timeout_s")
+    return None if timeout_s is None or timeout_s > 1e8 else timeout_s
 
 
 def _request(prompt: str | Sequence[int] | None, options: Options) -> generation_pb2.GenerateRequest:
@@ -169,6 +180,8 @@ def _request(prompt: str | Sequence[int] | None, options: Options) -> generation
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     fields.pop("timeout_s", None)
     messages = fields.pop("messages", None)
+    if isinstance(prompt, bytes | bytearray):  # which would pass for token ids
+        raise TypeError("The prompt must be text or token ids. Decode the bytes first.")
     if (prompt is None) == (messages is None):
         raise DraftlineError("Give either a prompt or messages.")
     if isinstance(fields.get("stop"), str):
@@ -187,7 +200,9 @@ def _request(prompt: str | Sequence[int] | None, options: Options) -> generation
         try:
             request.MergeFrom(generation_pb2.GenerateRequest(**part))
         except (TypeError, ValueError) as error:
-            raise DraftlineError(f"{'messages' if name == 'chat' else name} is invalid: {brief(error)}.") from None
+            if name == "chat":
+                raise DraftlineError('messages is invalid. Give each a "role" and a "content", as strings.') from None
+            raise DraftlineError(f"{name} is invalid: {brief(error)}. Check its type and range.") from None
     return request
 
 

@@ -14,6 +14,7 @@ from draftline.errors import DraftlineError
 from draftline.rpc import Method, Request, Response
 
 MAX_MESSAGE_BYTES = 64 << 20
+FROM_GATEWAY = "draftline-error"  # trailing metadata that tells the gateway's errors from gRPC's own
 
 _SIZES = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -33,6 +34,9 @@ _SERVER_OPTIONS = [
         "grpc.http2.min_ping_interval_without_data_ms",
         5000,
     ),  # below the clients' keepalive, or they are cut off
+    # By default gRPC cancels calls at random once 1,000 wait for Python. The queue's own limit says why it refuses.
+    ("grpc.server.max_pending_requests", 1 << 16),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
     ("grpc.so_reuseport", 0),  # or a second server would share a taken port in silence
 ]
 
@@ -44,10 +48,6 @@ def join_address(host: str, port: int) -> str:
 def channel_options(address: str) -> list[tuple[str, int]]:
     is_loopback = address.startswith(("127.", "localhost:", "[::1]"))
     return [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback))]
-
-
-def from_rpc_error(error: grpc.RpcError) -> DraftlineError:
-    return DraftlineError(error.details() or error.code().name, error.code().name)
 
 
 def check_port(host: str, port: int) -> int:
@@ -114,6 +114,7 @@ class Server:
 class GrpcLink:
     def __init__(self, address: str) -> None:
         self._channel = grpc.aio.insecure_channel(address, channel_options(address))
+        self._address = address
         self._stubs: dict[Method[Any, Any], Any] = {}
 
     async def call(self, method: Method[Request, Response], request: Request, timeout_s: float) -> Response:
@@ -126,7 +127,8 @@ class GrpcLink:
         try:
             response: Response = await self._stubs[method](request, timeout=timeout_s)
         except grpc.RpcError as error:
-            raise from_rpc_error(error) from error
+            message = f"{method.service}/{method.name} at {self._address} failed: {error.details()}"
+            raise DraftlineError(message, error.code().name) from error
         return response
 
     async def is_serving(self) -> bool:

@@ -28,14 +28,15 @@ async def test_every_request_ends_once_with_its_solo_text_and_frees_its_blocks(z
                     break
         return tokens, endings
 
-    plans = [
+    plans = [([0, token], {"max_tokens": 100}, 0, 1000) for token in range(3, 7)]  # these alone outgrow the cache
+    plans += [
         (
             rng.choices(range(3, VOCAB_SIZE), k=rng.randint(1, 40)),
             {"max_tokens": rng.randint(1, 70), "temperature": rng.choice([0, 0.8]), "seed": rng.getrandbits(63)},
             rng.randint(0, 60),
             rng.choice([1000, 1000, rng.randint(1, 20)]),
         )
-        for _ in range(16)
+        for _ in range(12)
     ]
     async with open_stack(zoo.model(), drafter, policy=policy, kv_cache_tokens=160, max_num_seqs=8) as stack:
         stack.verifier.handler._info.max_prompt_rows = 24

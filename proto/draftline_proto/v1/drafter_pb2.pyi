@@ -165,11 +165,14 @@ class Drafts(_message.Message):
     CONFIDENCES_FIELD_NUMBER: _builtins.int
     PROPOSE_MS_FIELD_NUMBER: _builtins.int
     NUM_CATCH_UP_TOKENS_FIELD_NUMBER: _builtins.int
+    ROUND_TRIP_MS_FIELD_NUMBER: _builtins.int
     drafter: _builtins.str
     propose_ms: _builtins.float
-    """Time in the drafter. The scheduler puts the round trip here before it passes drafts to the selector."""
+    """Time in the drafter."""
     num_catch_up_tokens: _builtins.int
     """Tokens that the drafter read beyond one for each sequence."""
+    round_trip_ms: _builtins.float
+    """The whole call as the scheduler saw it. It adds this before it passes the drafts to the selector."""
     @_builtins.property
     def sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """These four have one entry for each sequence of the batch, in its order."""
@@ -208,10 +211,11 @@ class Drafts(_message.Message):
         confidences: _abc.Iterable[_builtins.float] | None = ...,
         propose_ms: _builtins.float = ...,
         num_catch_up_tokens: _builtins.int = ...,
+        round_trip_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "depths", b"depths", "drafter", b"drafter", "lengths", b"lengths", "num_behind", b"num_behind", "num_catch_up_tokens", b"num_catch_up_tokens", "propose_ms", b"propose_ms", "sequence_ids", b"sequence_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "depths", b"depths", "drafter", b"drafter", "lengths", b"lengths", "num_behind", b"num_behind", "num_catch_up_tokens", b"num_catch_up_tokens", "propose_ms", b"propose_ms", "round_trip_ms", b"round_trip_ms", "sequence_ids", b"sequence_ids", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

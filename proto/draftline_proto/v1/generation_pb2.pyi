@@ -37,7 +37,7 @@ class GenerateRequest(_message.Message):
     prompt: _builtins.str
     """Text to continue. No chat template is applied."""
     max_tokens: _builtins.int
-    """At least 1. The end of the context also ends a request, and is the only limit if this is unset."""
+    """At least 1. The end of the context also ends a request. If this is unset, so does the size of the KV cache."""
     ignore_eos: _builtins.bool
     """Go on past the model's end-of-sequence tokens."""
     @_builtins.property

@@ -114,7 +114,7 @@ class SelectRequest(_message.Message):
 
     @_builtins.property
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepTiming]:
-        """The steps since the last call, but for those with prompt rows."""
+        """The steps since the last call."""
 
     def __init__(
         self,
@@ -150,6 +150,7 @@ class StepTiming(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     VERIFY_MS_FIELD_NUMBER: _builtins.int
     OVERHEAD_MS_FIELD_NUMBER: _builtins.int
+    NUM_PROMPT_ROWS_FIELD_NUMBER: _builtins.int
     num_sequences: _builtins.int
     num_rows: _builtins.int
     context: _builtins.int
@@ -157,6 +158,8 @@ class StepTiming(_message.Message):
     verify_ms: _builtins.float
     overhead_ms: _builtins.float
     """The rest of the step, less its drafting: scheduling, selection and transport."""
+    num_prompt_rows: _builtins.int
+    """Of `num_rows`, those that were asked for prompts."""
     def __init__(
         self,
         *,
@@ -165,10 +168,11 @@ class StepTiming(_message.Message):
         context: _builtins.int = ...,
         verify_ms: _builtins.float = ...,
         overhead_ms: _builtins.float = ...,
+        num_prompt_rows: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "num_rows", b"num_rows", "num_sequences", b"num_sequences", "overhead_ms", b"overhead_ms", "verify_ms", b"verify_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "num_prompt_rows", b"num_prompt_rows", "num_rows", b"num_rows", "num_sequences", b"num_sequences", "overhead_ms", b"overhead_ms", "verify_ms", b"verify_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,7 +55,7 @@ class SelectorServicer:
 
     def Configure(self, request, context):
         """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-        they change.
+        they change or a call has failed. The selector then forgets all sequences.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

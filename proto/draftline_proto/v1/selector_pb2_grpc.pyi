@@ -37,7 +37,7 @@ class SelectorStub:
     def __new__(cls, channel: _aio.Channel) -> SelectorAsyncStub: ...
     Configure: _grpc.UnaryUnaryMultiCallable[_selector_pb2.ConfigureRequest, _selector_pb2.ConfigureResponse]
     """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-    they change.
+    they change or a call has failed. The selector then forgets all sequences.
     """
     Select: _grpc.UnaryUnaryMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]
     """Chooses which slots to verify now, and what to draft in the next step.
@@ -53,7 +53,7 @@ class SelectorAsyncStub(SelectorStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Configure: _aio.UnaryUnaryMultiCallable[_selector_pb2.ConfigureRequest, _selector_pb2.ConfigureResponse]  # type: ignore[assignment]
     """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-    they change.
+    they change or a call has failed. The selector then forgets all sequences.
     """
     Select: _aio.UnaryUnaryMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]  # type: ignore[assignment]
     """Chooses which slots to verify now, and what to draft in the next step.
@@ -72,7 +72,7 @@ class SelectorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_selector_pb2.ConfigureResponse, _abc.Awaitable[_selector_pb2.ConfigureResponse]]:
         """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-        they change.
+        they change or a call has failed. The selector then forgets all sequences.
         """
 
     @_abc_1.abstractmethod

@@ -62,7 +62,7 @@ class VerifierServicer:
         """One packed forward pass over prompt chunks, last tokens and kept drafts.
 
         The request asks, and the response is the truth: an engine may compute fewer tokens, trim drafts or
-        preempt sequences. A malformed request gets INVALID_ARGUMENT and changes nothing.
+        preempt sequences. A malformed request gets INVALID_ARGUMENT and changes no sequence of its lane.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

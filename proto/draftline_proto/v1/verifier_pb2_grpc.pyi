@@ -39,7 +39,7 @@ class VerifierStub:
     """One packed forward pass over prompt chunks, last tokens and kept drafts.
 
     The request asks, and the response is the truth: an engine may compute fewer tokens, trim drafts or
-    preempt sequences. A malformed request gets INVALID_ARGUMENT and changes nothing.
+    preempt sequences. A malformed request gets INVALID_ARGUMENT and changes no sequence of its lane.
     """
 
 @_typing.type_check_only
@@ -52,7 +52,7 @@ class VerifierAsyncStub(VerifierStub):
     """One packed forward pass over prompt chunks, last tokens and kept drafts.
 
     The request asks, and the response is the truth: an engine may compute fewer tokens, trim drafts or
-    preempt sequences. A malformed request gets INVALID_ARGUMENT and changes nothing.
+    preempt sequences. A malformed request gets INVALID_ARGUMENT and changes no sequence of its lane.
     """
 
 class VerifierServicer(metaclass=_abc_1.ABCMeta):
@@ -74,7 +74,7 @@ class VerifierServicer(metaclass=_abc_1.ABCMeta):
         """One packed forward pass over prompt chunks, last tokens and kept drafts.
 
         The request asks, and the response is the truth: an engine may compute fewer tokens, trim drafts or
-        preempt sequences. A malformed request gets INVALID_ARGUMENT and changes nothing.
+        preempt sequences. A malformed request gets INVALID_ARGUMENT and changes no sequence of its lane.
         """
 
 def add_VerifierServicer_to_server(servicer: VerifierServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

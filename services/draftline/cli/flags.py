@@ -39,6 +39,12 @@ def _choice(*names: str) -> Callable[[str], str]:
     return parse
 
 
+def _text(text: str) -> str:
+    if not text or text.encode(errors="ignore").decode() != text:
+        raise DraftlineError(f"Use some text, in UTF-8, and not {text!r}.")
+    return text
+
+
 @dataclass(frozen=True)
 class Flag:
     metavar: str  # empty for a switch
@@ -68,12 +74,12 @@ FLAGS = {
     "redis": Flag("URL", "keep the queue in this Redis"),
     "host": Flag("H", "address to listen on"),
     "grpc_port": Flag("N", "port to listen on; 0 takes a free one", _number(int, 0, 65535)),
-    "served_model_name": Flag("NAME", "the name that clients see (default: MODEL)"),
+    "served_model_name": Flag("NAME", "the name that clients see (default: MODEL)", _text),
     "log_level": Flag("L", "debug, info, warning or error", _choice("debug", "info", "warning", "error")),
     "verifier": Flag("ADDR", "the lane's verifier"),
     "selector": Flag("ADDR", "the lane's selector"),
     "drafter": Flag("ADDR", "the drafter service; without one, nothing is drafted"),
-    "prompts": Flag("FILE", "JSON Lines, or text with one prompt a line; - is standard input"),
+    "prompts": Flag("FILE", "JSON Lines, or text with one prompt a line; - is standard input", is_repeatable=True),
     "server": Flag("ADDR", "ask this running server and don't load a model; MODEL may be left out"),
     "json": Flag("", "print one JSON line for each prompt, and nothing else"),
     "concurrency": Flag("N", "prompts in flight at once", _COUNT),
@@ -82,7 +88,7 @@ FLAGS = {
     "top_k": Flag("K", "sample from the K likeliest tokens", _number(int, -1, 2**31 - 1)),
     "top_p": Flag("P", "sample from the likeliest tokens whose probabilities reach P", _number(float, 1e-9, 1)),
     "seed": Flag("N", "makes sampling repeatable", _number(int, -(2**63), 2**63 - 1)),
-    "stop": Flag("TEXT", "end an answer before this text; repeatable", is_repeatable=True),
+    "stop": Flag("TEXT", "end an answer before this text; repeatable", _text, is_repeatable=True),
     "ignore_eos": Flag("", "go on past the end-of-sequence token"),
     "out": Flag("FILE", "where to write the tables, as JSON", Path),
     "plot": Flag("FILE", "also draw them, as .png, .svg or .pdf", Path),
@@ -100,18 +106,20 @@ class Command:
 _MODEL = ("engine", "device", "dtype", "load_format", "max_model_len", "max_num_seqs", "kv_cache_tokens")
 _SELECTION = ("policy", "cost_tables", "max_step_slowdown")
 _LISTENING = ("host", "grpc_port", "log_level")
-_SERVER = ("draft", *_SELECTION, *_MODEL, "split", "redis", "served_model_name")
+SERVER_FLAGS = ("draft", *_SELECTION, *_MODEL, "split", "redis", "served_model_name")
 _REQUESTS = ("prompts", "json", "server", "concurrency", "max_tokens")
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
 
 COMMANDS = {
-    "serve": Command("Serve a model over gRPC.", (*_SERVER, *_LISTENING)),
-    "generate": Command("Answer prompts, and exit.", (*_REQUESTS, *_SAMPLING, *_SERVER, "log_level")),
+    "serve": Command("Serve a model over gRPC.", (*SERVER_FLAGS, *_LISTENING)),
+    "generate": Command("Answer prompts, and exit.", (*_REQUESTS, *_SAMPLING, *SERVER_FLAGS, "log_level")),
     "profile": Command(
         "Measure cost tables on this machine.", ("out", "plot", "draft", *_MODEL, "log_level"), ("out",)
     ),
     "run gateway": Command(
-        "Run the public API alone.", ("redis", "max_model_len", "served_model_name", *_LISTENING), ("redis",)
+        "Run the public API alone.",
+        ("redis", "load_format", "max_model_len", "served_model_name", *_LISTENING),
+        ("redis",),
     ),
     "run scheduler": Command(
         "Run a lane's step loop alone. It listens only for health checks.",
@@ -145,9 +153,13 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Settings]:
     if name not in COMMANDS:
         _explain(argv)
     command, parser = COMMANDS[name], _command_parser(name)
-    given = vars(parser.parse_intermixed_args(argv[num_words:]))
+    end = argv.index("--") if "--" in argv else len(argv)  # which argparse mishandles among intermixed arguments
+    given = vars(parser.parse_intermixed_args(argv[num_words:end]))
+    words = [word for word in (given.get("model"), *given.get("prompt", ()), *argv[end + 1 :]) if word is not None]
+    if name != "generate" and len(words) > command.takes_model:
+        parser.error(f"unrecognized arguments: {words[-1]!r}")
 
-    values = {key: given[key] for key in ("model", "prompt") if given.get(key)}
+    values: dict[str, Any] = {"model": words[0] if words else "", "words": words}
     for key in command.flags:
         origin, raw = option(key), given[key]
         if raw is None and (text := os.environ.get(variable(key))):
@@ -159,7 +171,7 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Settings]:
                 raise UsageError(f"{origin}: {error}") from None
         elif key in command.required:
             parser.error(f"{origin} is required")
-    if command.takes_model and "model" not in values and "server" not in values:
+    if command.takes_model and not values["model"] and "server" not in values:
         parser.error("MODEL is required: a hub name or a folder")
     return name, Settings(**values)
 

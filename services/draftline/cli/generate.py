@@ -5,11 +5,12 @@ import contextlib
 import io
 import json
 import logging
+import re
 import sys
 import time
 from dataclasses import replace
 
-from draftline.cli.flags import UsageError
+from draftline.cli.flags import SERVER_FLAGS, UsageError, option
 from draftline.cli.main import ALREADY_REPORTED, report
 from draftline.cli.prompts import Prompt, read_prompts
 from draftline.cli.settings import Settings
@@ -24,7 +25,7 @@ _Pieces = asyncio.Queue[Completion | DraftlineError]
 
 
 async def run(settings: Settings) -> None:
-    from_file = read_prompts(settings.prompts) if settings.prompts else []
+    from_file = [prompt for name in settings.prompts for prompt in read_prompts(name)]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a character
 
@@ -33,16 +34,26 @@ async def run(settings: Settings) -> None:
         if not address:
             from draftline.cli.serve import open_server
 
-            _gather_prompts(settings.prompt, from_file)  # before minutes of loading
+            _gather_prompts(settings.words[1:], from_file)  # before minutes of loading
             address = await stack.enter_async_context(open_server(replace(settings, grpc_port=0)))
         client = await stack.enter_async_context(AsyncClient(address))
         model = await client.model_info(timeout_s=30)
-        texts = settings.prompt
-        if settings.server and settings.model not in ("", model.name):
-            texts = [settings.model, *texts]  # MODEL was left out, so the first argument is a prompt
+        texts = _server_prompts(settings, model, bool(from_file)) if settings.server else settings.words[1:]
         num_failed = await _answer_all(client, model, _gather_prompts(texts, from_file), settings)
     if num_failed:
         raise DraftlineError(f"{num_failed} prompts failed.", ALREADY_REPORTED)
+
+
+def _server_prompts(settings: Settings, model: ModelInfo, has_file: bool) -> list[str]:
+    """With --server, MODEL may be left out, and then the first argument is a prompt."""
+    if ignored := [option(name) for name in SERVER_FLAGS if getattr(settings, name) != getattr(Settings(), name)]:
+        log.warning("A running server keeps its own settings, so these have no effect: %s", ", ".join(ignored))
+    first, rest = settings.model, settings.words[1:]
+    if first == model.name:
+        return rest
+    if (rest or has_file) and re.fullmatch(r"[\w.~-]*(/[\w.-]*)+", first):
+        raise DraftlineError(f"The server has {model.name!r} and not {first!r}. Name that model, or leave MODEL out.")
+    return settings.words
 
 
 def _gather_prompts(texts: list[str], from_file: list[Prompt]) -> list[Prompt]:

@@ -18,9 +18,9 @@ ALREADY_REPORTED = "ALREADY_REPORTED"
 
 def main() -> NoReturn:
     code = _run(sys.argv[1:])
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
-        sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
     os._exit(code)  # an ordinary exit would wait for a thread that may be minutes into loading a model
 
 
@@ -43,6 +43,9 @@ def _run(argv: list[str]) -> int:
             error = error.exceptions[0]
         if isinstance(error, BrokenPipeError):  # as in `draftline generate ... | head`
             return 128 + signal.SIGPIPE
+        if isinstance(error, OSError) and error.strerror:  # a full disk, say, or a file that can't be opened
+            place = f" ({error.filename!r})" if error.filename else ""
+            error = DraftlineError(f"{error.strerror}{place}. Put that right and try again.")
         if not isinstance(error, DraftlineError):
             raise
         report(error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -11,16 +12,20 @@ from tqdm import tqdm
 from draftline.cli import workers
 from draftline.cli.settings import Settings
 from draftline.costs import plot
-from draftline.costs.profiler import PROFILE, profile_drafter, profile_verifier
+from draftline.costs.profiler import PROFILE, is_steady, profile_drafter, profile_verifier
 from draftline.costs.table import Table, write_tables
 from draftline.drafter.timer import FamilyTimer
 from draftline.errors import DraftlineError
 from draftline.verifier.timer import EngineTimer
 
+log = logging.getLogger(__name__)
+
 
 async def run(settings: Settings) -> None:
     _check_writable(settings.out)
     if settings.plot:
+        if settings.plot.resolve() == settings.out.resolve():
+            raise DraftlineError("--out and --plot name the same file. Give each its own.")
         _check_writable(settings.plot)
         plot.check_format(settings.plot)
     await asyncio.to_thread(_profile, settings)
@@ -38,7 +43,7 @@ def _progress(label: str, runs: Sequence[tuple[int, ...]]) -> Iterable[tuple[int
 
 
 def _profile(settings: Settings) -> None:
-    target = workers.find_model(settings.model)
+    target = workers.find_target(settings)
     drafts = workers.find_drafts(target, settings.drafts_in_use)
     engine = workers.load_engine(target, settings)
     verify = profile_verifier(EngineTimer(engine), PROFILE, functools.partial(_progress, target.name))
@@ -48,6 +53,8 @@ def _profile(settings: Settings) -> None:
         with FamilyTimer(workers.load_family(target, draft, settings)) as timer:
             tables.append(profile_drafter(timer, PROFILE, functools.partial(_progress, name)))
 
+    if not is_steady(verify):
+        log.warning("The timings vary widely. Profile again when nothing else is running.")
     write_tables(settings.out, tables)
     if settings.plot:
         plot.plot_tables(tables, settings.plot)

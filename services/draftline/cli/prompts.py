@@ -1,9 +1,11 @@
 """Reads the file of `--prompts`: JSON Lines, or text with one prompt a line."""
 
 import codecs
+import contextlib
 import json
 import re
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,8 +37,8 @@ def read_prompts(name: str) -> list[Prompt]:
     except OSError as error:
         raise DraftlineError(f"Can't read {name!r}: {error.strerror}. Check --prompts.") from error
     label = "standard input" if name == "-" else repr(name)
-    # A byte-order mark may begin any line of joined files, and DOS tools end a file with Ctrl-Z.
-    stripped = (line.lstrip("\ufeff").strip() for line in _LINE_END.split(_decode(data, label).rstrip("\x1a")))
+    text = _decode(data, label).rstrip("\x1a")  # DOS tools end a file with Ctrl-Z
+    stripped = (line.lstrip("\ufeff").strip() for line in _LINE_END.split(text))  # joined files have many marks
     lines = {f"Line {number} of {label}": line for number, line in enumerate(stripped, 1) if line}
     if not lines:
         raise DraftlineError(f"There are no prompts in {label}. Put one on each line.")
@@ -44,18 +46,33 @@ def read_prompts(name: str) -> list[Prompt]:
         if "\0" in line:
             raise DraftlineError(f"{origin} is not text. Save the file as UTF-8 text or JSON Lines.")
 
-    is_json = name.lower().endswith(_JSON_SUFFIXES) or (
-        next(iter(lines.values())).startswith("{") and any(map(_looks_like_record, lines.values()))
-    )
-    return [Prompt(origin, _parse_record(line, origin) if is_json else line) for origin, line in lines.items()]
+    if records := _whole_document(lines.values()):
+        items = {f"Item {number} of {label}": record for number, record in enumerate(records, 1)}
+        return [Prompt(origin, _content_of(record, origin)) for origin, record in items.items()]
+    are_records = [_looks_like_record(line) for line in lines.values()]
+    if name.lower().endswith(_JSON_SUFFIXES) or are_records[0] or 2 * sum(are_records) >= len(lines):
+        return [Prompt(origin, _content_of(_parse_line(line, origin), origin)) for origin, line in lines.items()]
+    return [Prompt(origin, line) for origin, line in lines.items()]
+
+
+def _whole_document(lines: Collection[str]) -> list[Any]:
+    """The objects of a file that is one JSON array, or one object spread over lines."""
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads("\n".join(lines)):
+            case [dict(), *_] as records:
+                return list(records)
+            case dict(record) if len(lines) > 1:
+                return [record]
+    return []
 
 
 def _decode(data: bytes, label: str) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data:  # UTF-16 without a mark: spaces and line ends have a zero half
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
-        if not re.search("[ \n]|^[ -~]+$", data.decode(encoding, "replace")):
-            encoding = "utf-8"
+    if encoding == "utf-8" and b"\0" in data:
+        # UTF-16 without a mark has a zero in each ASCII character. A stray zero in UTF-8 is something else.
+        is_utf8 = data.decode(errors="ignore").encode() == data
+        if not is_utf8 or data.count(0) >= len(data) / 4:
+            encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -69,12 +86,19 @@ def _looks_like_record(line: str) -> bool:
     return line.startswith("{") and any(re.search(rf'"{key}"\s*:', line) for key in _KEYS)
 
 
-def _parse_record(line: str, origin: str) -> str | list[dict[str, str]]:
+def _parse_line(line: str, origin: str) -> Any:
     try:
-        record = json.loads(line, strict=False)  # which allows a raw tab in a string
+        return json.loads(line, strict=False)  # which allows a raw tab in a string
     except (ValueError, RecursionError) as error:
-        reason = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
+        reason = (
+            f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else "too large"
+        )
         raise DraftlineError(f"{origin} is not JSON ({reason}). Put one whole object on each line.") from error
+
+
+def _content_of(record: Any, origin: str) -> str | list[dict[str, str]]:
     key = next((key for key in _KEYS if isinstance(record, dict) and record.get(key) is not None), None)
     match key, key and record[key]:
         case ("prompt", str(text)) | ("turns", [str(text), *_]):

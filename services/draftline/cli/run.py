@@ -39,14 +39,14 @@ async def _worker(
 
 def _verifier(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
     def build() -> object:
-        return workers.build_verifier(workers.find_model(settings.model), settings)
+        return workers.build_verifier(workers.find_target(settings), settings)
 
     return _worker(settings, build, [rpc.VERIFIER_INFO, rpc.VERIFY])
 
 
 def _drafter(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
     def build() -> object:
-        target = workers.find_model(settings.model)
+        target = workers.find_target(settings)
         return workers.build_drafter(target, workers.find_drafts(target, settings.drafts_in_use), settings)
 
     return _worker(settings, build, [rpc.DRAFTER_INFO, rpc.PROPOSE])
@@ -59,7 +59,7 @@ def _selector(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]
 @contextlib.asynccontextmanager
 async def _gateway(settings: Settings) -> AsyncIterator[str]:
     wiring.hide_torch()
-    target = await asyncio.to_thread(workers.find_model, settings.model)
+    target = await asyncio.to_thread(workers.find_target, settings)
     async with (
         wiring.open_redis(settings.redis or "", target.revision) as queue,
         wiring.open_gateway(target, Tokenizer(target), queue, settings) as address,
@@ -79,10 +79,15 @@ async def _scheduler(settings: Settings) -> AsyncIterator[str]:
         wiring.open_redis(url, await _served_revision(verifier, settings.verifier)) as queue,
     ):
         lane = Lane(queue, verifier, selector, drafter, settings.max_num_seqs)
-        async with wiring.in_background(lane.run()):
+        async with wiring.in_background(lane.run()), wiring.in_background(_report_health(lane, server)):
             await lane.is_ready.wait()
-            await server.set_serving(True)
             yield address
+
+
+async def _report_health(lane: Lane, server: Server) -> None:
+    while True:
+        await server.set_serving(lane.is_ready.is_set())
+        await asyncio.sleep(0.1)
 
 
 async def _served_revision(verifier: GrpcLink, address: str) -> str:

@@ -40,7 +40,7 @@ async def _single_process(settings: Settings) -> AsyncIterator[str]:
     async with contextlib.AsyncExitStack() as stack:
         # What can be refused quickly comes first.
         selector = wiring.build_selector(settings)
-        target = await asyncio.to_thread(workers.find_model, settings.model)
+        target = await asyncio.to_thread(workers.find_target, settings)
         queue: MemoryQueue | RedisQueue = MemoryQueue(QueueLimits())
         if settings.redis:
             queue = await stack.enter_async_context(wiring.open_redis(settings.redis, target.revision))

@@ -33,8 +33,8 @@ class Settings:
     selector: str = ""
     drafter: str | None = None
 
-    prompt: list[str] = field(default_factory=list)
-    prompts: str | None = None
+    words: list[str] = field(default_factory=list)  # all positional arguments, MODEL included
+    prompts: list[str] = field(default_factory=list)
     server: str | None = None
     json: bool = False
     concurrency: int = 1

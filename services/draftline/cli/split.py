@@ -101,7 +101,7 @@ def _check_inputs(settings: Settings) -> None:
     """Mistakes that a late child would find only after the model has loaded."""
     wiring.hide_torch()
     wiring.build_selector(settings)
-    target = workers.find_model(settings.model)
+    target = workers.find_target(settings)
     workers.find_drafts(target, settings.drafts_in_use)
     Tokenizer(target)
 

@@ -33,17 +33,21 @@ _DRAFTER_MEMORY_SHARE = 0.2
 DraftModels = dict[str, Checkpoint | None]  # by --draft; None is the suffix drafter
 
 
-def find_model(name: str) -> Checkpoint:
-    checkpoint = Checkpoint.find(name)
+def find_model(name: str, is_dummy: bool = False) -> Checkpoint:
+    checkpoint = Checkpoint.find(name, is_dummy)
     check_supported(checkpoint)
     return checkpoint
+
+
+def find_target(settings: Settings) -> Checkpoint:
+    return find_model(settings.model, settings.load_format == "dummy")
 
 
 def find_drafts(target: Checkpoint, specs: list[str]) -> DraftModels:
     """Refuses a misfit before any weights are loaded."""
     if "mtp" in specs:
         raise DraftlineError("--draft mtp is not supported. Use suffix or a draft model.")
-    drafts = {spec: None if spec == suffix.NAME else find_model(spec) for spec in specs}
+    drafts = {spec: None if spec == suffix.NAME else find_model(spec, target.is_dummy) for spec in specs}
     for draft in filter(None, drafts.values()):
         shared_vocab_size(target, draft)
     return drafts
@@ -55,7 +59,6 @@ def _load(checkpoint: Checkpoint, settings: Settings, memory_share: float, may_q
     options = LoadOptions(
         device=settings.device,
         dtype=settings.dtype,
-        load_format=settings.load_format,
         max_model_len=settings.max_model_len,
         max_num_seqs=settings.max_num_seqs,
         kv_cache_tokens=settings.kv_cache_tokens,

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from draftline.costs.profiler import is_steady
 from draftline.costs.table import Table, dump_tables, read_tables, write_tables
 from draftline.errors import DraftlineError
 from draftline_proto.v1.worker_pb2 import Identity
@@ -23,7 +24,8 @@ def cached_table_json(kind: str, identity: Identity, max_length: int, measure: C
         return dump_tables(read_tables(path))
     table = measure()
     try:
-        write_tables(path, [table])
+        if is_steady(table):  # timings from a busy machine serve for this run only
+            write_tables(path, [table])
     except DraftlineError:
         log.warning("Can't write to %s, so the next start measures again. Set XDG_CACHE_HOME.", path.parent)
     return dump_tables([table])

@@ -8,13 +8,14 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from draftline.costs.predict import curve, rising
-from draftline.costs.table import DraftPoint, DraftTable, Identity, Source, VerifyPoint, VerifyTable
+from draftline.costs.table import DraftPoint, DraftTable, Identity, Source, Table, VerifyPoint, VerifyTable
 
 Shape = TypeVar("Shape")
 Progress = Callable[[Sequence[Shape]], Iterable[Shape]]  # wraps the list of runs, as tqdm does
 
 SHORT_CONTEXT = 32
 _FREE_WITHIN = 1.2  # rows that cost at most this multiple of one row are in the first tile
+_MAX_SPREAD = 0.2
 _TILE_DEPTHS = (1, 2, 4, 8, 16, 32)
 
 
@@ -60,6 +61,10 @@ PROFILE = Effort(
     _TILE_DEPTHS,
     (1, 2, 4, 8),
 )
+
+
+def is_steady(table: Table) -> bool:
+    return bool(np.median([point.spread for point in table.points]) <= _MAX_SPREAD)
 
 
 def _measure(

@@ -15,7 +15,7 @@ from draftline_kernels.pick import NO_PICK
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
 
 # Longer backlogs are read over several calls, so that one prompt can't stall every stream.
-_MAX_CATCH_UP_ROWS = 1024
+_MAX_CATCH_UP_ROWS = 512
 
 
 @dataclass

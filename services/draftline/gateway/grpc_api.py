@@ -8,8 +8,13 @@ import grpc
 
 from draftline.errors import DraftlineError
 from draftline.gateway.generation import Gateway
+from draftline.transport import FROM_GATEWAY
 from draftline_proto.v1 import generation_pb2_grpc
 from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse, GetModelRequest, Model
+
+
+async def _abort(context: Any, error: DraftlineError) -> None:
+    await context.abort(grpc.StatusCode[error.code], str(error), ((FROM_GATEWAY, "1"),))
 
 
 class GenerationService(generation_pb2_grpc.GenerationServicer):
@@ -23,7 +28,7 @@ class GenerationService(generation_pb2_grpc.GenerationServicer):
         try:
             return await self._gateway.generate(request)
         except DraftlineError as error:
-            await context.abort(grpc.StatusCode[error.code], str(error))
+            await _abort(context, error)
             raise
 
     async def GenerateStream(self, request: GenerateRequest, context: Any) -> AsyncIterator[GenerateResponse]:
@@ -32,7 +37,7 @@ class GenerationService(generation_pb2_grpc.GenerationServicer):
                 async for response in responses:
                     yield response
         except DraftlineError as error:
-            await context.abort(grpc.StatusCode[error.code], str(error))
+            await _abort(context, error)
 
     async def GetModel(self, request: GetModelRequest, context: Any) -> Model:
         return self._gateway.model

@@ -18,6 +18,8 @@ from draftline_proto.v1.queue_pb2 import Failure, QueuedRequest, Update
 
 log = logging.getLogger(__name__)
 
+_MAX_SILENCE_S = 30.0
+
 
 @dataclass
 class _Stream:
@@ -71,12 +73,22 @@ class Relay:
 
     async def _read(self) -> None:
         """Never waits for a client, so that a slow one delays nobody."""
+        heard_at, has_warned = time.monotonic(), False
         while True:
             try:
                 updates = await self._queue.read(wait_s=1.0)
             except DraftlineError:
                 await asyncio.sleep(self._check_every_s / 4)
                 continue
+            if updates or not self._streams:
+                heard_at, has_warned = time.monotonic(), False
+            elif time.monotonic() - heard_at > _MAX_SILENCE_S and not has_warned:
+                has_warned = True
+                log.warning(
+                    "No lane has answered for %d s. Unless a long prompt is being read, check that a scheduler "
+                    "runs on the same Redis, with a verifier for the same model.",
+                    _MAX_SILENCE_S,
+                )
             for update in updates:
                 if stream := self._streams.get(update.id):
                     self._deliver(stream, update)

@@ -1,11 +1,13 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from draftline.gateway.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
-_CONTEXT_TOKENS = 8
+_MAX_WINDOW = 32
+_MAX_CHARACTER_TOKENS = 4
 
 
 class Detokenizer:
@@ -17,11 +19,11 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
-        self._window = [token for token in context[-_CONTEXT_TOKENS:] if tokenizer.has_text(token)]
-        while self._window and tokenizer.decode(self._window).startswith(_UNFINISHED):
-            del self._window[0]  # it was cut inside a character
+        # All that matters of the context is that there is some: one token with whole characters stands for it.
+        texts = (token for token in reversed(context) if tokenizer.has_text(token))
+        self._window = list(islice((token for token in texts if _UNFINISHED not in tokenizer.decode([token])), 1))
         self._num_old = len(self._window)
-        self._num_given = len(tokenizer.decode(self._window).rstrip(_UNFINISHED))  # characters
+        self._num_given = len(tokenizer.decode(self._window))  # characters
         self._held = ""
 
     def add(self, token_id: int) -> str:
@@ -30,14 +32,15 @@ class Detokenizer:
             return ""
         self._window.append(token_id)
         text = self._tokenizer.decode(self._window)
-        whole = text.rstrip(_UNFINISHED)
-        new = whole[self._num_given :]
+        is_full = len(self._window) > _MAX_WINDOW  # of bytes that make no character, or that never end with one
+        end = len(text.removesuffix(_UNFINISHED) if is_full else text.rstrip(_UNFINISHED))
+        new = text[self._num_given : end]
         self._num_given += len(new)
         self._held = text[self._num_given :]
-        if whole == text:
-            del self._window[: self._num_old]
-            self._num_old = len(self._window)
-            self._num_given = len(self._tokenizer.decode(self._window))
+        if end == len(text) or is_full:
+            del self._window[: self._num_old if end == len(text) else -_MAX_CHARACTER_TOKENS]
+            self._num_old = len(self._window) if end == len(text) else 0
+            self._num_given = len(self._tokenizer.decode(self._window)) - len(self._held)
         return new
 
     def flush(self) -> str:

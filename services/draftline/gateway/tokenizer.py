@@ -1,8 +1,10 @@
 """Turns a request's input into token ids, with the model's own tokenizer and chat template."""
 
+from jinja2 import TemplateSyntaxError
+
 from draftline.checkpoint import Checkpoint
 from draftline.errors import DraftlineError, brief
-from draftline_proto.v1.generation_pb2 import Chat
+from draftline_proto.v1.generation_pb2 import Chat, ChatMessage
 
 
 class Tokenizer:
@@ -15,6 +17,11 @@ class Tokenizer:
         self.max_token_chars: int = max(map(len, vocab))
         self.vocab_size: int = checkpoint.config.vocab_size
         self.has_chat_template = bool(tokenizer.chat_template)
+        try:
+            self.encode_chat(Chat(messages=[ChatMessage(role="user", content="?")]))
+        except DraftlineError as error:  # which may also be the template's right answer to this one conversation
+            if isinstance(error.__cause__, TemplateSyntaxError):
+                raise checkpoint.broken("the chat template", error.__cause__) from error
 
         listed = checkpoint.read_json("generation_config.json").get("eos_token_id")
         sources = [tokenizer.eos_token_id, listed, checkpoint.read_json("config.json").get("eos_token_id")]

@@ -11,6 +11,7 @@ from draftline_proto.v1.queue_pb2 import QueuedRequest
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
+MAX_BIASES = 1024  # they are applied in every step, which the whole batch waits for
 
 _RANGES = {
     "temperature": (0, 100),
@@ -52,7 +53,7 @@ def _tokenize(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int
     def too_long(size: str) -> DraftlineError:
         return DraftlineError(
             f"Prompt has {size} but the limit is {max_model_len} tokens, output included. "
-            "Shorten it or raise --max-model-len."
+            "Shorten it, or raise --max-model-len if that is below the model's own limit."
         )
 
     kind = request.WhichOneof("input")
@@ -89,6 +90,8 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
             raise DraftlineError(f"{field.name} is {value}. It must be from {bounds[0]} to {bounds[1]}.")
     if sampling.HasField("top_p") and not 0 < sampling.top_p <= 1:
         raise DraftlineError(f"top_p is {sampling.top_p}. It must be above 0 and at most 1.")
+    if len(sampling.logit_bias) > MAX_BIASES:
+        raise DraftlineError(f"logit_bias has {len(sampling.logit_bias)} entries. Give at most {MAX_BIASES}.")
     _check_ids("logit_bias", sampling.logit_bias, vocab_size)
     for token_id, bias in sampling.logit_bias.items():
         if not -100 <= bias <= 100:

@@ -23,7 +23,6 @@ _GB = 1e9
 class LoadOptions:
     device: str = "auto"
     dtype: str = "auto"
-    load_format: str = "auto"
     max_model_len: int | None = None
     max_num_seqs: int = 64
     kv_cache_tokens: int | None = None
@@ -57,8 +56,7 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions, memory_share: float
     """Unless its size is given, the KV cache may take `memory_share` of what the weights leave free."""
     architecture, backend = check_model(checkpoint, options)
     max_model_len = checkpoint.context_limit(options.max_model_len)
-    is_dummy = options.load_format == "dummy"
-    weights = RandomWeights(architecture) if is_dummy else StoredWeights(checkpoint, architecture)
+    weights = RandomWeights(architecture) if checkpoint.is_dummy else StoredWeights(checkpoint, architecture)
     log.info("Loading %s on %s with %d threads", checkpoint.name, backend.device_name, backend.threads)
     model = Model(architecture, weights, backend)
 

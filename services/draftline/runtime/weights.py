@@ -1,5 +1,6 @@
 """Reads a checkpoint's tensors one at a time, or makes random ones."""
 
+import logging
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,6 +12,8 @@ from torch import Tensor
 from draftline.checkpoint import Checkpoint
 from draftline.errors import DraftlineError
 from draftline.runtime.architecture import Architecture
+
+log = logging.getLogger(__name__)
 
 _FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
 
@@ -36,6 +39,10 @@ class StoredWeights:
         self._shapes = architecture.shapes()
         if "lm_head.weight" in slices:  # even if the config ties it
             self._shapes["lm_head.weight"] = self._shapes["model.embed_tokens.weight"]
+        if unused := sorted(name for name in slices.keys() - self._shapes.keys() if "rotary_emb" not in name):
+            log.warning(
+                "config.json of %s has no use for %d tensors, such as %s.", checkpoint.name, len(unused), unused[0]
+            )
         for name, shape in self._shapes.items():
             found = slices.get(name)
             if found is None:

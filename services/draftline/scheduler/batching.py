@@ -1,13 +1,15 @@
-"""Which sequences a step holds. Pure: no I/O and no clock."""
+"""Which requests a lane takes, and which sequences a step holds. Pure: no I/O and no clock."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from draftline.scheduler.queue.contract import MAX_LAPSES, Claim
 from draftline.scheduler.sequence import Sequence
+from draftline_proto.v1.queue_pb2 import Failure
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
 
 # While anyone decodes, a step takes only this share of its usual prompt rows, so that streams keep flowing.
-_BUSY_SHARE = 0.5
+_BUSY_SHARE = 0.25
 
 
 @dataclass
@@ -17,6 +19,25 @@ class Batch:
     starting: list[Sequence] = field(default_factory=list)  # their prompt ends in this step
     num_prompt_rows: int = 0
     is_short_of_blocks: bool = False
+
+
+def refusal(claim: Claim, verifier: VerifierInfo) -> Failure | None:
+    """Why a request can't run, if it can't."""
+    if claim.num_lapses >= MAX_LAPSES:
+        message = f"The request lost its lane {MAX_LAPSES} times in a row and was given up. See the server's log."
+        return Failure(code="INTERNAL", message=message)
+    request = claim.request
+    needed = request.num_prompt_tokens + 1
+    if needed > verifier.max_model_len:
+        problem = f"the verifier's context holds {verifier.max_model_len}. Shorten it or raise its --max-model-len."
+    else:
+        needed = needed if request.is_open_ended else min(request.max_length, verifier.max_model_len)
+        if needed <= verifier.kv_cache_tokens:
+            return None
+        problem = (
+            f"the KV cache holds {verifier.kv_cache_tokens}. Shorten it, lower max_tokens or raise --kv-cache-tokens."
+        )
+    return Failure(code="INVALID_ARGUMENT", message=f"The request needs room for {needed} tokens but {problem}")
 
 
 def schedule(sequences: Iterable[Sequence], num_free_tokens: int, verifier: VerifierInfo) -> Batch:

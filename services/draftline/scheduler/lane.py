@@ -10,7 +10,7 @@ from itertools import islice
 from draftline import rpc
 from draftline.errors import DraftlineError
 from draftline.packed import pack_batch, split
-from draftline.scheduler.batching import Batch, schedule
+from draftline.scheduler.batching import Batch, refusal, schedule
 from draftline.scheduler.outbox import Outbox
 from draftline.scheduler.queue.contract import MAX_LAPSES, Claim, LaneQueue
 from draftline.scheduler.sequence import Sequence
@@ -49,6 +49,7 @@ class Lane:
         self._released_ids: list[int] = []
         self._has_work = asyncio.Event()
         self._has_room = asyncio.Event()
+        self._claiming = asyncio.Lock()
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -73,8 +74,8 @@ class Lane:
         kept = await self._speculation.select(batch, drafts)
         verified = await self._verify(batch, kept)
         self._advance(batch, verified)
-        if batch.decoding and not batch.num_prompt_rows:
-            step_ms = (time.perf_counter() - started) * 1000 - sum(each.propose_ms for each in drafts)
+        if batch.rows:
+            step_ms = (time.perf_counter() - started) * 1000 - sum(each.round_trip_ms for each in drafts)
             self._speculation.record(_timing(batch, verified, step_ms))
         await self._outbox.end_step()
 
@@ -139,36 +140,29 @@ class Lane:
 
     async def _claim_requests(self) -> None:
         while True:
+            await self.is_ready.wait()
             await self._has_room.wait()
-            room = self._max_num_seqs - len(self._sequences)
-            if room <= 0:
-                self._has_room.clear()
-                continue
-            has_suspect = any(sequence.num_lapses == MAX_LAPSES - 1 for sequence in self._sequences.values())
-            try:
-                claims = await self._queue.claim(room, not has_suspect, wait_s=0.5)
-            except DraftlineError:  # the gateway and the outbox report an outage
-                await asyncio.sleep(_RETRY_S)
-                continue
-            for claim in claims:
+            async with self._claiming:
+                room = self._max_num_seqs - len(self._sequences)
+                if room <= 0:
+                    self._has_room.clear()
+                elif self.is_ready.is_set():
+                    await self._claim(room)
+
+    async def _claim(self, room: int) -> None:
+        has_suspect = any(sequence.num_lapses == MAX_LAPSES - 1 for sequence in self._sequences.values())
+        try:
+            for claim in await self._queue.claim(room, not has_suspect, wait_s=0.5):
                 self._admit(claim)
+        except DraftlineError:  # the gateway and the outbox report an outage
+            await asyncio.sleep(_RETRY_S)
 
     def _admit(self, claim: Claim) -> None:
-        request, kv_tokens = claim.request, self._info.kv_cache_tokens
-        needed = min(request.max_length, self._info.max_model_len)
-        sequence = Sequence(claim, max_length=min(needed, kv_tokens))
-        if claim.num_lapses >= MAX_LAPSES:
-            message = f"The request was given up after {MAX_LAPSES} lanes failed on it. See the verifier's log."
-            self._outbox.add(sequence, sequence.end(Failure(code="INTERNAL", message=message)))
-        elif request.num_prompt_tokens >= sequence.max_length or (needed > kv_tokens and not request.is_open_ended):
-            needed = request.num_prompt_tokens + 1 if request.is_open_ended else request.max_length
-            message = (
-                f"The request needs room for {needed} tokens but the KV cache holds {kv_tokens} and the context "
-                f"{self._info.max_model_len}. Shorten it, lower max_tokens or raise --kv-cache-tokens."
-            )
-            self._outbox.add(sequence, sequence.end(Failure(code="INVALID_ARGUMENT", message=message)))
-        elif sequence.num_remaining <= 0:  # a lane with more room had it before
-            self._outbox.add(sequence, sequence.end())
+        room = min(self._info.max_model_len, self._info.kv_cache_tokens)
+        sequence = Sequence(claim, max_length=min(claim.request.max_length, room))
+        failure = refusal(claim, self._info)
+        if failure or sequence.num_remaining <= 0:  # it is that long if a lane with more room had it before
+            self._outbox.add(sequence, sequence.end(failure))
         else:
             self._sequences[sequence.id] = sequence
             self._has_work.set()
@@ -176,23 +170,28 @@ class Lane:
     async def _connect(self) -> None:
         while True:
             try:
-                self._info = await self._verifier.call(rpc.VERIFIER_INFO, InfoRequest(), timeout_s=5)
+                info = await self._verifier.call(rpc.VERIFIER_INFO, InfoRequest(), timeout_s=5)
                 break
             except DraftlineError:
-                await self._abandon_all()  # a claim that was under way may have brought more
                 await asyncio.sleep(_RETRY_S)
-        self._num_free_tokens = self._info.kv_cache_tokens
+        if self._info.HasField("identity") and info.identity.revision != self._info.identity.revision:
+            raise DraftlineError(  # or one stream would hold the tokens of two models
+                "The verifier came back with another model revision than this lane's queue is for. "
+                "Start the scheduler again.",
+                "FAILED_PRECONDITION",
+            )
+        self._info, self._num_free_tokens = info, info.kv_cache_tokens
         await self._speculation.connect(self._info)
         self._has_room.set()
         self.is_ready.set()
 
     async def _abandon_all(self) -> None:
         self.is_ready.clear()
-        claims = [sequence.claim for sequence in self._sequences.values() if not sequence.is_over]
+        async with self._claiming:  # a claim under way would take them straight back, and cost each a second lapse
+            claims = [sequence.claim for sequence in self._sequences.values() if not sequence.is_over]
         for sequence in self._sequences.values():
             sequence.is_over = True
         self._schedule()
-        self._has_room.clear()
         if claims:
             with contextlib.suppress(DraftlineError):  # they lapse all the same, only later
                 await self._queue.abandon(claims)
@@ -200,9 +199,10 @@ class Lane:
 
 def _timing(batch: Batch, verified: VerifyResponse, step_ms: float) -> StepTiming:
     return StepTiming(
-        num_sequences=len(batch.decoding),
-        num_rows=len(batch.decoding) + sum(verified.num_verified),
-        context=sum(verified.num_computed) // len(batch.decoding),
+        num_sequences=len(batch.rows),
+        num_rows=sum(batch.rows.values()) + sum(verified.num_verified),
+        num_prompt_rows=batch.num_prompt_rows,
+        context=sum(verified.num_computed) // len(batch.rows),
         verify_ms=verified.verify_ms,
         overhead_ms=max(0.0, step_ms - verified.verify_ms),
     )

@@ -128,7 +128,7 @@ class Speculation:
 
         started = time.perf_counter()
         drafts = await self._drafter.call(rpc.PROPOSE, request, timeout_s=1 + 5 * plan.predicted_ms / 1000)
-        drafts.propose_ms = (time.perf_counter() - started) * 1000
+        drafts.round_trip_ms = (time.perf_counter() - started) * 1000
         self._retry_s = _RETRY_S
         for sequence, length in zip(sequences, drafts.lengths, strict=True):
             sequence.drafter_lengths[name] = length

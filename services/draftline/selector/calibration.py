@@ -13,7 +13,7 @@ from draftline.costs.predict import Floats
 
 _FIT_DECAY = 0.998  # per label
 _FIT_PRIOR = np.diag([20.0, 5.0])  # how firmly the scale and the bias start at 1 and 0
-_RATE_DECAY = 0.97  # per step
+_RATE_DECAY = 0.95  # per step
 _PRIOR_RATE = 0.7
 _OWN_PRIOR = 6.0  # a sequence needs about this many labels before they outweigh the drafter's average
 
@@ -79,6 +79,12 @@ class Calibration:
 
     def confidences(self, logits: Floats, histories: Sequence[History]) -> Floats:  # [sequences, depth]
         return _sigmoid(self.scale * logits + self.biases(histories)[:, None])
+
+    def fade(self, share: float) -> None:
+        """The acceptance stays, but weighs less against the next few labels."""
+        share = min(1.0, max(share, 2 / self._trials))
+        self._hits *= share
+        self._trials *= share
 
     def count_offers(self, num_asked: int, num_offered: int) -> None:
         self._asked = self._asked * _RATE_DECAY + num_asked

@@ -7,16 +7,17 @@ import numpy as np
 
 from draftline.costs.predict import DraftCosts, Floats, Ints, VerifyCosts
 from draftline.costs.table import DraftTable, VerifyTable
+from draftline_proto.v1.drafter_pb2 import Drafts
 from draftline_proto.v1.selector_pb2 import StepTiming
 
 _MAX_SURPRISE = 0.7  # in log time: one stalled step must not rewrite the table
 
 
-class _Average:
+class Average:
     """Of all samples at first, and then of the recent ones."""
 
-    def __init__(self, rate: float) -> None:
-        self.value = 0.0
+    def __init__(self, rate: float, first_guess: float = 0.0) -> None:
+        self.value = first_guess
         self._rate = rate
         self._count = 0
 
@@ -31,10 +32,10 @@ class LiveVerifyCosts:
     def __init__(self, table: VerifyTable) -> None:
         self.table = table
         self._costs = VerifyCosts(table)
-        self._log_drift = _Average(0.15)
+        self._log_drift = Average(0.15)
         self._log_cells = np.zeros(len(self._costs.rows))
         self._visits = np.zeros(len(self._costs.rows))
-        self._overhead = _Average(0.05)
+        self._overhead = Average(0.05)
 
     @property
     def drift(self) -> float:
@@ -52,8 +53,8 @@ class LiveVerifyCosts:
         return self._costs.ms(num_sequences, rows, context) * self._factors(rows)
 
     def observe(self, timing: StepTiming) -> None:
-        if not (timing.num_sequences and timing.verify_ms > 0):
-            return
+        if timing.num_prompt_rows or not timing.num_sequences or timing.verify_ms <= 0:
+            return  # the table holds no prompt rows, which skip the head
         self._overhead.move_by(timing.overhead_ms - self.overhead_ms, limit=self.overhead_ms + 1)
         table_ms = self._costs.even_ms(timing.num_sequences, timing.num_rows, timing.context)
         error = math.log(timing.verify_ms / (table_ms * float(self._factors(timing.num_rows))))
@@ -67,21 +68,31 @@ class LiveVerifyCosts:
 
 
 class LiveDraftCosts:
-    """The factor takes in the round trip, which the drafter can't time itself."""
+    """The table times a factor, plus the transport, which the drafter can't time and which doesn't grow with it."""
 
     def __init__(self, table: DraftTable) -> None:
         self.table = table
         self._costs = DraftCosts(table)
-        self._log_drift = _Average(0.1)
+        self._log_drift = Average(0.1)
+        self._transport = Average(0.1)
 
     def ms(self, sequences: Ints | int, depths: Ints | int) -> Floats:
-        return self._costs.ms(sequences, depths) * math.exp(self._log_drift.value)
+        return self._costs.ms(sequences, depths) * math.exp(self._log_drift.value) + self._transport.value
 
-    def observe(self, num_sequences: int, depth: int, num_catch_up_tokens: int, measured_ms: float) -> None:
-        expected_ms = float(self.ms(num_sequences, max(depth, 1)))
-        catch_up_ms = num_catch_up_tokens * self.table.catch_up_ms_per_token
-        if measured_ms > 0 and catch_up_ms < expected_ms:  # or the time says little of drafting
-            self._log_drift.move_by(math.log(measured_ms / (expected_ms + catch_up_ms)), _MAX_SURPRISE)
+    def observe(self, drafts: Drafts) -> None:
+        transport_ms = max(0.0, drafts.round_trip_ms - drafts.propose_ms)
+        self._transport.move_by(transport_ms - self._transport.value, limit=self._transport.value + 1)
+        # A call that drafted nothing, or mostly caught up, says little of what drafting costs.
+        table_ms = float(self._costs.ms(len(drafts.depths) - drafts.depths[:].count(0), max(drafts.depths, default=0)))
+        catch_up_ms = drafts.num_catch_up_tokens * self.table.catch_up_ms_per_token
+        if drafts.propose_ms > 0 and catch_up_ms < table_ms:
+            error = math.log(drafts.propose_ms / (table_ms + catch_up_ms)) - self._log_drift.value
+            self._log_drift.move_by(error, _MAX_SURPRISE)
+
+    def fade(self, share: float) -> None:
+        """A drafter that was slow for a moment isn't called, so it would never show that it has recovered."""
+        self._log_drift.value *= share
+        self._transport.value *= share
 
 
 @dataclass(frozen=True)

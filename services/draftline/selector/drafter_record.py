@@ -14,6 +14,8 @@ from draftline.selector.planning import MAX_DEPTH, Outlook, Plan
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, Drafts, StopRule
 from draftline_proto.v1.selector_pb2 import DraftPlan
 
+_FADE = 0.99  # per step
+
 
 @dataclass(frozen=True)
 class Offer:
@@ -41,7 +43,7 @@ class DrafterRecord:
         confidences[is_slot] = np.clip(np.nan_to_num(np.array(drafts.confidences)), 0, 1)
 
         deepest = int(own_depths.max(initial=0))
-        self.costs.observe(len(histories), deepest, drafts.num_catch_up_tokens, drafts.propose_ms)
+        self.costs.observe(drafts)
         if calibrate:
             logits = logit(confidences)
             tokens = split(drafts.token_ids, drafts.depths)
@@ -60,6 +62,11 @@ class DrafterRecord:
         depths[rows], survivals[rows] = own_depths, confidences.cumprod(axis=1)
         return Offer(depths, survivals, float(self.costs.ms(len(rows), max(deepest, 1))))
 
+    def fade(self, num_steps: int) -> None:
+        """For steps in which it wasn't called: what is known of it grows old."""
+        self.costs.fade(_FADE**num_steps)
+        self.calibration.fade(_FADE**num_steps)
+
     def max_depths(self, depth: int, lengths: Ints, num_remaining: Ints) -> Ints:
         """For the next step, by when each sequence is at least one token further. Its last token needs no draft."""
         limits = np.minimum(num_remaining - 2, min(depth, self.spec.max_depth))
@@ -67,7 +74,7 @@ class DrafterRecord:
             limits = np.minimum(limits, self.spec.max_model_len - lengths - 1)
         return np.asarray(np.maximum(limits, 0))
 
-    def outlook(self, sequence_ids: list[int], lengths: Ints, num_remaining: Ints) -> Outlook:
+    def outlook(self, sequence_ids: list[int], lengths: Ints, num_remaining: Ints, horizons: Floats) -> Outlook:
         histories = [self.histories[sequence_id] for sequence_id in sequence_ids]
         return Outlook(
             costs=self.costs,
@@ -75,7 +82,7 @@ class DrafterRecord:
             coverage=self.calibration.coverage,
             max_depths=self.max_depths(MAX_DEPTH, lengths, num_remaining),
             num_behind=lengths - np.array([history.num_read for history in histories]),
-            num_remaining=num_remaining,
+            horizons=horizons,
         )
 
     def to_proto(self, plan: Plan, sequence_ids: list[int], lengths: Ints) -> DraftPlan:

@@ -1,19 +1,19 @@
 """What `adaptive` asks the drafters for in the next step."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from draftline.costs.predict import Floats, Ints
 from draftline.selector.budget import Ranking, running_total
-from draftline.selector.costs import LiveDraftCosts, Step
+from draftline.selector.costs import Average, LiveDraftCosts, Step
 
 MAX_DEPTH = 16
 PROBE_SHARE = 0.005  # of the lane's time goes to each drafter that seems not to pay, in case traffic has changed
 _FIRST_PROBES_MS = 50.0
+_PROBE_STEPS, _PROBE_DEPTH = 4, 2  # several steps in a row, since most of a probe's cost is catching up
 _START_GAIN = 1.03  # to begin drafting takes a clear gain; to go on takes any
-_MAX_HORIZON = 256  # max_tokens is only a limit, so no more tokens than this are counted on
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Outlook:
     coverage: float
     max_depths: Ints
     num_behind: Ints
-    num_remaining: Ints
+    horizons: Floats  # the tokens that each is expected still to produce
 
     @property
     def catch_up_ms(self) -> Floats:
@@ -39,13 +39,17 @@ class Plan:
     min_survival: float = 0.0
     min_total_excess: float = 0.0
 
+    def loosened(self) -> "Plan":
+        """Drafts deeper than seems to pay, so that there are slots for trying a larger budget."""
+        return replace(self, min_survival=self.min_survival / 4, min_total_excess=self.min_total_excess / 4)
+
 
 def best_plan(outlook: Outlook, step: Step, max_slowdown: float) -> Plan:
     """Ranks the slots that drafting is expected to give, as if they were there, and pays for the best budget."""
     count, costs = len(outlook.acceptance), outlook.costs
     acceptance = np.clip(outlook.acceptance, 1e-3, 0.99)
     # Catching up is paid once, and repaid over the steps still to come.
-    num_steps = np.minimum(outlook.num_remaining, _MAX_HORIZON) * np.maximum(1 - acceptance, 0.25)
+    num_steps = outlook.horizons * np.maximum(1 - acceptance, 0.25)
     repayment_ms = outlook.catch_up_ms / np.maximum(num_steps, 1)
     off_ms = float(step.ms_by_budget(0)[0])
     survivals = acceptance[:, None] ** np.arange(1, MAX_DEPTH + 1)
@@ -67,20 +71,25 @@ def best_plan(outlook: Outlook, step: Step, max_slowdown: float) -> Plan:
     if budget == 0:
         return Plan(np.zeros_like(outlook.max_depths))
 
+    drafted, is_drafted = int(num_drafted[budget - 1]), ranking.kept(budget) > 0
+    affordable = costs.ms(drafted, np.arange(1, MAX_DEPTH + 1)) + verify_ms[budget] <= max_slowdown * off_ms
+
     # How deep each draft really goes is left to its confidences: one more slot has to be worth the
     # tokens that its time would give otherwise.
-    drafted, rate = int(num_drafted[budget - 1]), rates[budget]
     alone_ms, together_ms = (float(costs.ms(n, 5) - costs.ms(n, 1)) / 4 for n in (1, drafted))
     each_ms = (together_ms - alone_ms) / max(drafted - 1, 1)
-    row_ms = (by_budget[budget + drafted] - by_budget[budget]) / drafted
-    is_drafted = ranking.kept(budget) > 0
+    own_ms = each_ms + (by_budget[budget + drafted] - by_budget[budget]) / drafted
+    shared_ms = max(alone_ms - each_ms, 0)
+    # At a tile's edge, rows past the budget are dear while those within it are free. So the bar is
+    # never so high that it would stop the slots that were just planned.
     next_acceptance = acceptance[is_drafted].mean()
-    affordable = costs.ms(drafted, np.arange(1, MAX_DEPTH + 1)) + verify_ms[budget] <= max_slowdown * off_ms
+    highest_bar = slot_survivals[budget - 1] * np.sqrt(next_acceptance)
+    survival_per_ms = min(rates[budget], highest_bar / (own_ms + shared_ms / drafted + 1e-9)) / next_acceptance
     return Plan(
         max_depths=np.minimum(outlook.max_depths, affordable.sum()) * is_drafted,
-        gain=float(rate / rates[0]),
-        min_survival=float((min(slot_survivals[budget - 1], rate * row_ms) + rate * each_ms) / next_acceptance),
-        min_total_excess=float(rate * max(alone_ms - each_ms, 0) / next_acceptance),
+        gain=float(rates[budget] / rates[0]),
+        min_survival=float(survival_per_ms * own_ms),
+        min_total_excess=float(survival_per_ms * shared_ms),
     )
 
 
@@ -90,6 +99,7 @@ class Planner:
     def __init__(self, num_drafters: int, max_slowdown: float) -> None:
         self._max_slowdown = max_slowdown
         self._probe_ms = [_FIRST_PROBES_MS] * num_drafters  # what each may spend
+        self._probe_steps_left = [0] * num_drafters
         self._chosen: int | None = None
 
     def earn(self, elapsed_ms: float) -> None:
@@ -119,9 +129,37 @@ class Planner:
 
     def _probe(self, index: int, outlook: Outlook) -> Plan | None:
         """A shallow draft for the sequence that the drafter is least behind on, once that can be afforded."""
-        probe_ms = np.where(outlook.max_depths > 0, outlook.catch_up_ms + outlook.costs.ms(1, 2), np.inf)
-        cheapest = int(probe_ms.argmin())
-        if probe_ms[cheapest] > self._probe_ms[index]:
+        catch_up_ms = np.where(outlook.max_depths > 0, outlook.catch_up_ms, np.inf)
+        cheapest, step_ms = int(catch_up_ms.argmin()), float(outlook.costs.ms(1, _PROBE_DEPTH))
+        num_steps = self._probe_steps_left[index] or _PROBE_STEPS
+        # A probe that is under way may borrow a step's worth, for the few tokens that each step adds.
+        slack_ms = step_ms * bool(self._probe_steps_left[index])
+        if catch_up_ms[cheapest] + num_steps * step_ms > self._probe_ms[index] + slack_ms:
+            self._probe_steps_left[index] = 0
             return None
-        self._probe_ms[index] -= float(probe_ms[cheapest])
-        return Plan(np.minimum(outlook.max_depths, 2) * (np.arange(len(probe_ms)) == cheapest))
+        self._probe_ms[index] -= float(catch_up_ms[cheapest]) + step_ms
+        self._probe_steps_left[index] = num_steps - 1
+        return Plan(np.minimum(outlook.max_depths, _PROBE_DEPTH) * (np.arange(len(catch_up_ms)) == cheapest))
+
+
+class Horizon:
+    """How many more tokens a sequence can be counted on for. max_tokens is only a limit, and often far off."""
+
+    def __init__(self) -> None:
+        self._usual = Average(0.1, first_guess=256)
+        self._produced: dict[int, int] = {}
+
+    def count(self, sequence_ids: Iterable[int], num_new_tokens: Iterable[int], released_ids: Iterable[int]) -> None:
+        for sequence_id, count in zip(sequence_ids, num_new_tokens, strict=True):
+            self._produced[sequence_id] = self._produced.get(sequence_id, 0) + count
+        for sequence_id in released_ids:
+            if sequence_id in self._produced:
+                self._usual.move_by(self._produced.pop(sequence_id) + 1 - self._usual.value, limit=1024)
+
+    def expect(self, sequence_ids: Sequence[int], num_remaining: Ints) -> Floats:
+        """One that has outlasted the usual answer is expected to last as long again."""
+        produced = [self._produced[sequence_id] for sequence_id in sequence_ids]
+        return np.asarray(np.minimum(num_remaining, np.maximum(produced, self._usual.value)))
+
+    def forget_sequences(self) -> None:
+        self._produced.clear()

@@ -10,13 +10,14 @@ from draftline.packed import check_one_each, split
 from draftline.selector.budget import DCUT_DEPTH, adaptive_budget, dcut_budget, tile_depth
 from draftline.selector.costs import LiveDraftCosts, LiveVerifyCosts, Step
 from draftline.selector.drafter_record import DrafterRecord
-from draftline.selector.planning import Plan, Planner
+from draftline.selector.planning import Horizon, Plan, Planner
 from draftline.selector.policy import DEFAULT_MAX_STEP_SLOWDOWN, Policy
 from draftline.selector.tables import find_table
 from draftline_proto.v1.selector_pb2 import ConfigureRequest, ConfigureResponse, SelectRequest, SelectResponse
 
 _IDLE_STEPS = 8
-_EXPLORE_EVERY = 32  # steps. A neighbouring budget is then tried, so that a bad cell of the table can't hide.
+_EXPLORE_EVERY = 64  # steps. A neighbouring budget is then tried, so that a bad cell of the table can't hide.
+_NUDGES = (1, 2, -1, 4)
 _REFRESH_S = 2.0
 
 
@@ -34,7 +35,10 @@ class SelectorService:
         self._refreshed_at = time.monotonic()
 
     def configure(self, request: ConfigureRequest) -> ConfigureResponse:
-        self._lane = _LaneSelector(request, self._policy, self._folder, self._max_slowdown)
+        if self._lane and self._lane.workers == request:
+            self._lane.forget_sequences()  # and no more: one late call shouldn't cost all that was learnt
+        else:
+            self._lane = _LaneSelector(request, self._policy, self._folder, self._max_slowdown)
         return ConfigureResponse(policy=str(self._policy))
 
     def select(self, request: SelectRequest) -> SelectResponse:
@@ -59,7 +63,14 @@ class _LaneSelector:
             spec.name: DrafterRecord(spec, find_table(DraftTable, spec, folder)) for spec in workers.drafters
         }
         self._planner = Planner(len(self._drafters), max_slowdown)
-        self._num_budgets = 0
+        self._horizon = Horizon()
+        self._num_plans = 0
+        self._nudge = 0  # for the next budget
+
+    def forget_sequences(self) -> None:
+        self._horizon.forget_sequences()
+        for drafter in self._drafters.values():
+            drafter.histories.clear()
 
     def reload_tables(self, folder: TableFolder) -> None:
         if (table := find_table(VerifyTable, self.workers.verifier, folder)) != self._costs.table:
@@ -100,7 +111,11 @@ class _LaneSelector:
             self._costs.observe(timing)
             self._planner.earn(timing.verify_ms)
         committed = split(request.new_token_ids, request.num_new_tokens)
-        for drafter in self._drafters.values():
+        self._horizon.count(ids, request.num_new_tokens, request.released_ids)
+        called = {drafts.drafter for drafts in request.drafts}
+        for name, drafter in self._drafters.items():
+            if name not in called:
+                drafter.fade(len(request.timings))
             for sequence_id in request.released_ids:
                 drafter.histories.pop(sequence_id, None)
             if self._policy.name == "adaptive":
@@ -123,9 +138,7 @@ class _LaneSelector:
         survivals, depths = all_survivals[sources, range(len(ids))], all_depths[sources, range(len(ids))]
         draft_ms = sum(offer.draft_ms for offer in offers)
         if is_adaptive:
-            self._num_budgets += 1
-            turn, phase = divmod(self._num_budgets, _EXPLORE_EVERY)
-            nudge = 0 if phase else (-1) ** turn * (1 + len(ids) // 4)
+            nudge = self._nudge * (1 + len(ids) // 4)
             depths = adaptive_budget(survivals, depths, step, draft_ms, self._max_slowdown, nudge)
         elif self._policy.name == "dcut":
             depths = dcut_budget(survivals, depths, step, draft_ms)
@@ -136,8 +149,13 @@ class _LaneSelector:
     def _plan(self, ids: list[int], lengths: Ints, num_remaining: Ints) -> dict[int, Plan]:
         drafters = self._drafters.values()
         if self._policy.name == "adaptive":
-            outlooks = [drafter.outlook(ids, lengths, num_remaining) for drafter in drafters]
-            return self._planner.plan(outlooks, Step(self._costs, lengths))
+            horizons = self._horizon.expect(ids, num_remaining)
+            outlooks = [drafter.outlook(ids, lengths, num_remaining, horizons) for drafter in drafters]
+            self._num_plans += 1
+            turn, phase = divmod(self._num_plans, _EXPLORE_EVERY)
+            self._nudge = 0 if phase else _NUDGES[turn % len(_NUDGES)]
+            plans = self._planner.plan(outlooks, Step(self._costs, lengths))
+            return {index: plan.loosened() for index, plan in plans.items()} if self._nudge > 0 else plans
         depth = self._even_depth(len(ids))
         return {
             index: Plan(drafter.max_depths(depth, lengths, num_remaining)) for index, drafter in enumerate(drafters)

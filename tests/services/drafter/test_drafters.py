@@ -1,0 +1,110 @@
+import math
+import random
+
+import pytest
+import torch
+
+from draftline.cli import workers
+from draftline.cli.settings import Settings
+from draftline.drafter import draft_model
+from draftline.drafter.service import DrafterService
+from draftline.drafter.suffix import SuffixDrafter
+from draftline.packed import pack_batch, split
+from draftline_kernels.pick.reference import gumbel, hash_tokens, noise_key
+from draftline_proto.v1.drafter_pb2 import ProposeRequest, StopRule
+from tests.services.verifier.test_conformance import PROMPT, Entry, held, start
+from tests.support import reference
+
+
+def model_drafter(zoo, **options):
+    target, draft = workers.find_model(zoo.model()), workers.find_model(zoo.drafter())
+    return workers.load_family(target, draft, Settings(**{"dtype": "float64"} | options))
+
+
+def propose(family, *entries, depth=4, **fields):
+    request = ProposeRequest(
+        drafter=family.spec().name, batch=pack_batch(entries), max_depths=[depth] * len(entries), **fields
+    )
+    return DrafterService([(family, "")], "").propose(request)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (b"abcdef-abc", b"def-"),
+        (b"xaxaxa", b"xaxa"),  # a cycle runs on into its own draft
+        (b"1abQ.2abR.3abR.1ab", b"Q.2a"),  # the longest match wins over the commonest
+        (b"1abQ.2abR.3abR.4ab", b"R"),
+        (b"abcdef", b""),
+    ],
+)
+def test_the_suffix_drafter_proposes_what_followed_before(text, expected):
+    drafts = propose(SuffixDrafter(), start(1, list(text)), depth=len(expected) or 4)
+    assert bytes(drafts.token_ids[:]) == expected
+    assert all(0 < confidence < 1 for confidence in drafts.confidences)
+
+
+def test_a_longer_match_is_more_confident_and_other_requests_are_never_searched():
+    texts = [b"ab.a", b"abcdefgh.abcdefg", b"zabcdefg"]
+    drafts = propose(SuffixDrafter(), *(start(id_, list(text)) for id_, text in enumerate(texts)), depth=1)
+    assert drafts.depths == [1, 1, 0]
+    assert drafts.confidences[0] < 0.5 < drafts.confidences[1]
+
+
+@pytest.mark.parametrize("family", ["suffix", "model"])
+def test_drafts_depend_on_the_tokens_alone_and_not_on_how_they_arrived(zoo, family):
+    warm, cold = (SuffixDrafter() if family == "suffix" else model_drafter(zoo) for _ in range(2))
+    rng, tokens = random.Random(0), list(PROMPT)
+    drafts = propose(warm, start(1))
+    for id_ in range(25):
+        base = len(tokens) - rng.choice([0, 0, 0, 2])
+        tokens[base:] = [*drafts.token_ids[: rng.randint(0, 4)], rng.randrange(3, 7)]
+        drafts, expected = propose(warm, Entry(1, base, tokens[base:], None)), propose(cold, start(id_, tokens))
+        assert (drafts.lengths, drafts.token_ids) == ([len(tokens)], expected.token_ids)
+        assert drafts.confidences[:] == pytest.approx(expected.confidences[:])
+    assert propose(warm, held(1, len(tokens) + 1), held(2, 1)).lengths == [0, 0]
+
+
+def test_a_batch_is_drafted_with_the_targets_noise_and_confidence_is_the_top_of_the_noisy_softmax(zoo):
+    greedy, sampled = start(1), start(2, PROMPT[:3])
+    sampled.start.sampling.temperature, sampled.start.sampling.seed = 0.8, 11
+    drafts = propose(model_drafter(zoo), greedy, sampled)
+    assert split(drafts.token_ids, drafts.depths) == [
+        reference.sample(zoo.drafter(), PROMPT, 4),
+        reference.sample(zoo.drafter(), PROMPT[:3], 4, temperature=0.8, seed=11),
+    ]
+    scores = reference.logits(zoo.drafter(), PROMPT[:3])[-1] / 0.8
+    scores += gumbel(hash_tokens(torch.tensor([noise_key(11, 3)]), len(scores)), torch.float64)[0]
+    assert drafts.confidences[4] == pytest.approx(scores.softmax(dim=0).max().item(), rel=1e-4)
+
+
+def test_the_stop_rule_ends_a_draft_once_its_survival_has_fallen(zoo):
+    def depths(**rule):
+        chances = [math.log(chance / (1 - chance)) for chance in (0.5, 0.9)]
+        rule = StopRule(confidence_scale=0, confidence_biases=chances, **rule)
+        return propose(model_drafter(zoo), start(1), start(2), depth=8, stop_rule=rule).depths
+
+    assert depths(min_survival=0.2) == [3, 8]
+    assert depths(min_total_excess=0.8) == [4, 4]
+
+
+def test_a_long_backlog_is_read_over_several_calls(zoo, monkeypatch):
+    monkeypatch.setattr(draft_model, "_MAX_CATCH_UP_ROWS", 18)
+    family, prompt = model_drafter(zoo), [5, 6, 7] * 10
+    first, second = propose(family, start(1, prompt)), propose(family, held(1, 30))
+    assert (first.depths, first.num_behind, second.num_behind) == ([0], [9], [0])
+    assert second.token_ids == reference.sample(zoo.drafter(), prompt, 4)
+
+
+def test_a_full_cache_gives_up_idle_sequences_and_leaves_the_rest_undrafted(zoo):
+    family, prompt = model_drafter(zoo, kv_cache_tokens=64), [5, 6, 7] * 8
+    assert propose(family, start(1, prompt), start(2, prompt), start(3, prompt)).depths == [4, 4, 0]
+    assert propose(family, held(3, 24)).token_ids == reference.sample(zoo.drafter(), prompt, 4)
+
+
+def test_only_a_draft_model_on_the_c_kernels_is_quantised(zoo):
+    target = workers.find_model(zoo.model())
+    engine = workers.load_engine(target, Settings())
+    has_kernels = "(torch)" not in engine.info().identity.device
+    assert model_drafter(zoo, dtype="auto").spec().identity.quantization == ("int8" if has_kernels else "")
+    assert engine.info().identity.quantization == model_drafter(zoo).spec().identity.quantization == ""

@@ -1,0 +1,160 @@
+import asyncio
+import contextlib
+
+import pytest
+
+from draftline import rpc
+from draftline.client import DraftlineError
+from draftline.scheduler import speculation
+from draftline_proto.v1.verifier_pb2 import VerifierInfo
+from tests.support import reference
+from tests.support.stack import eventually, open_stack, script
+
+PROMPT = [0, 5, 9]
+LONG = {"max_tokens": 100, "ignore_eos": True}
+
+
+def record_steps(stack):
+    steps = []
+    stack.verifier.before = lambda method, request: method is rpc.VERIFY and steps.append(request)
+    return steps
+
+
+async def test_a_request_joins_a_running_batch_and_its_prompt_is_chunked_meanwhile(zoo):
+    async with open_stack(zoo.model(), policy="off", max_model_len=128) as stack:
+        stack.verifier.handler._info.max_prompt_rows = 40
+        steps = record_steps(stack)
+        async with contextlib.aclosing(stack.client.stream([0], max_tokens=127, ignore_eos=True)) as first:
+            await anext(first)
+            second = await stack.client.generate([7] * 25, max_tokens=2, ignore_eos=True)
+
+    assert [list(step.max_rows) for step in steps if len(step.max_rows) == 2] == [[1, 10], [1, 10], [1, 5], [1, 1]]
+    assert second.token_ids == reference.sample(zoo.model(), [7] * 25, 2)
+
+
+async def test_no_more_than_max_num_seqs_run_at_once(zoo):
+    async with open_stack(zoo.model(), max_num_seqs=3) as stack:
+        steps = record_steps(stack)
+        await asyncio.gather(*(stack.client.generate(PROMPT, max_tokens=20, ignore_eos=True) for _ in range(8)))
+    assert max(len(step.max_rows) for step in steps) == 3
+
+
+@pytest.mark.parametrize("how", ["close", "cancel", "stop string"])
+async def test_l1_work_stops_and_blocks_are_freed_when_the_client_is_done(zoo, how):
+    model = zoo.model("mistral", max_position_embeddings=50_000)
+    async with open_stack(model, model, policy="fixed:1", kv_cache_tokens=50_000) as stack:
+        script(stack.engine, [3])
+        if how == "close":
+            async with contextlib.aclosing(stack.client.stream(PROMPT)) as stream:
+                await anext(stream)
+        elif how == "cancel":
+            call = asyncio.create_task(stack.client.generate(PROMPT))
+            await eventually(lambda: stack.drafter.calls["Propose"])
+            call.cancel()
+        else:
+            assert (await stack.client.generate(PROMPT, stop="aaaa")).finish_reason == "stop"
+        await eventually(stack.holds_nothing)
+        assert stack.verifier.calls["Verify"] < 1000
+
+
+async def test_l4_a_request_larger_than_the_kv_cache_is_refused_and_those_behind_it_run(zoo):
+    async with open_stack(zoo.model(), "suffix", kv_cache_tokens=64) as stack:
+        too_long, too_wide, open_ended, fitting = await asyncio.gather(
+            stack.client.generate(PROMPT, **LONG),
+            stack.client.generate([5] * 70),
+            stack.client.generate(PROMPT, ignore_eos=True),
+            stack.client.generate(PROMPT, max_tokens=61, ignore_eos=True),
+            return_exceptions=True,
+        )
+
+    assert "needs room for 103 tokens but the KV cache holds 64" in str(too_long)
+    assert (too_long.code, too_wide.code, open_ended.finish_reason) == ("INVALID_ARGUMENT",) * 2 + ("length",)
+    assert open_ended.token_ids == fitting.token_ids == reference.sample(zoo.model(), PROMPT, 61)
+
+
+async def test_l3_a_request_that_breaks_the_verifier_fails_alone(zoo):
+    def break_on_poison(method, request):
+        if method is rpc.VERIFY and any(start.sampling.seed == 33 for start in request.batch.starts):
+            raise DraftlineError("It crashed.", "UNAVAILABLE")
+
+    async with open_stack(zoo.model(), "suffix") as stack:
+        stack.verifier.before = break_on_poison
+        calls = [stack.client.generate(PROMPT, seed=seed, **LONG) for seed in (1, 33, 2)]
+        first, poison, last = await asyncio.gather(*calls, return_exceptions=True)
+
+    assert (poison.code, "lost its lane 3 times" in str(poison)) == ("INTERNAL", True)
+    assert first.token_ids == last.token_ids == reference.sample(zoo.model(), PROMPT, 100)
+
+
+async def test_requests_wait_while_the_verifier_is_away_and_are_not_blamed_for_it(zoo):
+    def refuse(method, request):
+        raise DraftlineError("It is away.", "UNAVAILABLE")
+
+    async with open_stack(zoo.model()) as stack:
+        await stack.client.generate(PROMPT, max_tokens=1)
+        stack.verifier.before = refuse
+        calls = asyncio.gather(*(stack.client.generate(PROMPT, **LONG) for _ in range(3)))
+        await eventually(lambda: stack.verifier.calls["Info"] > 6)
+        stack.verifier.before = lambda method, request: None
+        assert [result.token_ids for result in await calls] == [reference.sample(zoo.model(), PROMPT, 100)] * 3
+
+
+async def test_a_burst_of_thousands_waits_in_the_queue(zoo):
+    async with open_stack(zoo.model(), dtype="auto") as stack:
+        results = await asyncio.gather(*(stack.client.generate(PROMPT, max_tokens=1) for _ in range(3000)))
+    assert {result.num_output_tokens for result in results} == {1}
+
+
+async def test_a_lane_stops_if_its_verifier_comes_back_with_another_model(zoo):
+    def restart_as_another_model(method, request):
+        if method is rpc.VERIFY:
+            stack.verifier.handler._info = VerifierInfo(identity={"revision": "another"})
+            raise DraftlineError("It crashed.", "UNAVAILABLE")
+
+    with pytest.raises(DraftlineError, match="another model revision"):
+        async with open_stack(zoo.model()) as stack:
+            stack.verifier.before = restart_as_another_model
+            await stack.client.generate(PROMPT)
+
+
+async def test_workers_that_lose_their_state_are_sent_it_again(zoo):
+    async with open_stack(zoo.model(), zoo.model(), policy="fixed:3") as stack:
+
+        def forget(method, request):
+            if stack.verifier.calls["Verify"] == 5:
+                stack.engine.forget_all()
+            if stack.verifier.calls["Verify"] == 10:
+                stack.families[0]._cache.release(request.batch.sequence_ids[0])
+
+        stack.verifier.before = forget
+        result = await stack.client.generate(PROMPT, **LONG)
+
+    assert result.token_ids == reference.sample(zoo.model(), PROMPT, 100)
+    assert result.num_accepted == result.num_kept > 65
+
+
+@pytest.mark.parametrize("service", ["drafter", "selector"])
+async def test_without_its_drafter_or_selector_a_lane_decodes_plainly_until_it_is_back(zoo, monkeypatch, service):
+    def refuse(method, request):
+        raise DraftlineError("It is away.", "UNAVAILABLE")
+
+    monkeypatch.setattr(speculation, "_RETRY_S", 0.01)
+    monkeypatch.setattr(speculation, "_MAX_RETRY_S", 0.01)
+    async with open_stack(zoo.model(), zoo.model(), policy="fixed:3") as stack:
+        link = getattr(stack, service)
+        link.before = refuse
+        during = await stack.client.generate(PROMPT, **LONG)
+        link.before = lambda method, request: None
+        configured = stack.selector.calls["Configure"]
+        await eventually(lambda: stack.selector.calls["Configure"] > configured)
+        after = await stack.client.generate(PROMPT, **LONG)
+
+    assert (during.num_kept, during.token_ids) == (0, after.token_ids)
+    assert after.num_accepted > 0
+
+
+async def test_a_step_without_drafts_is_mostly_one_call(zoo):
+    async with open_stack(zoo.model(), zoo.drafter(), policy="off") as stack:
+        await stack.client.generate(PROMPT, **LONG)
+    assert stack.drafter.calls["Propose"] == 0
+    assert stack.selector.calls["Select"] <= 13

@@ -1,0 +1,162 @@
+"""One contract, for the in-memory queue and for Redis."""
+
+import asyncio
+import contextlib
+import uuid
+
+import pytest
+
+from draftline.errors import DraftlineError
+from draftline.scheduler.queue.contract import MAX_LAPSES, Commit, QueueLimits
+from draftline.scheduler.queue.memory import MemoryQueue
+from draftline.scheduler.queue.redis import RedisQueue
+from draftline_proto.v1.common_pb2 import FINISH_REASON_STOP, Sampling
+from draftline_proto.v1.queue_pb2 import Failure, QueuedRequest, Update
+
+
+@pytest.fixture(params=["memory", pytest.param("redis", marks=pytest.mark.redis)])
+async def open_queue(request):
+    url = request.getfixturevalue("redis_url") if request.param == "redis" else None
+    async with contextlib.AsyncExitStack() as stack:
+
+        def open_queue(**limits):
+            if not url:
+                return MemoryQueue(QueueLimits(**limits))
+            queue = RedisQueue(url, uuid.uuid4().hex, QueueLimits(**limits))
+            stack.push_async_callback(queue.aclose)
+            return queue
+
+        yield open_queue
+
+
+def queued(id_):
+    return QueuedRequest(id=id_, token_ids=[1, 2], num_prompt_tokens=2, max_length=9, sampling=Sampling(seed=0))
+
+
+async def submit(queue, ids):
+    for id_ in ids:
+        await queue.submit(queued(id_))
+
+
+async def claim(queue, count=9, allow_suspect=True):
+    return await queue.claim(count, allow_suspect, wait_s=0.001)
+
+
+def ids_of(claims):
+    return "".join(each.request.id for each in claims)
+
+
+def step(claim, offset, tokens, **fields):
+    return Commit(claim, [Update(id=claim.request.id, offset=offset, token_ids=tokens, **fields)])
+
+
+async def test_requests_are_claimed_once_oldest_first_and_whole(open_queue):
+    queue = open_queue()
+    await submit(queue, "abca")  # the repeat is a resend
+    first, second = await claim(queue, 2), await claim(queue)
+    assert (ids_of(first), ids_of(second), await claim(queue)) == ("ab", "c", [])
+    assert first[0].request == queued("a")
+
+
+async def test_a_waiting_lane_and_a_waiting_gateway_are_woken(open_queue):
+    queue = open_queue()
+    claiming, reading = asyncio.create_task(queue.claim(1, True, 60)), asyncio.create_task(queue.read(60))
+    await asyncio.sleep(0.02)
+    await submit(queue, "a")
+    [held] = await claiming
+    await queue.commit([step(held, 2, [7])])
+    assert [list(update.token_ids) for update in await reading or await queue.read(1)] == [[7]]
+
+
+async def test_updates_arrive_in_order_and_unchanged(open_queue):
+    queue = open_queue()
+    await submit(queue, "ab")
+    a, b = await claim(queue)
+    commits = [
+        Commit(a, step(a, 2, [3, 4], num_kept=5).updates + step(a, 4, [5], finish_reason=FINISH_REASON_STOP).updates),
+        step(b, 2, [], failure=Failure(code="INTERNAL", message="naïve\r\n")),
+    ]
+    assert await queue.commit(commits) == [True, True]
+    assert await queue.read(1) == commits[0].updates + commits[1].updates
+    assert await queue.read(0.001) == []
+    assert await queue.keep_alive(["a", "b"]) == [False, False]
+
+
+@pytest.mark.parametrize(("tokens", "ending"), [([3], {}), ([3], {"finish_reason": 1}), ([], {"finish_reason": 2})])
+async def test_r1_a_resent_commit_succeeds_and_adds_nothing(open_queue, tokens, ending):
+    queue = open_queue()
+    await submit(queue, "a")
+    commit = step((await claim(queue))[0], 2, tokens, **ending)
+    assert [await queue.commit([commit]), await queue.commit([commit])] == [[True], [True]]
+    assert await queue.read(1) == commit.updates
+
+
+async def test_a_commit_past_a_gap_is_refused(open_queue):
+    queue = open_queue()
+    await submit(queue, "a")
+    assert await queue.commit([step((await claim(queue))[0], 3, [4])]) == [False]
+    assert await queue.read(0.001) == []
+
+
+async def test_a_removed_request_is_never_claimed_and_its_lane_is_told(open_queue):
+    queue = open_queue()
+    await submit(queue, "abc")
+    a, b = await claim(queue, 2)
+    await queue.remove(["a", "c", "unknown"])
+    assert await queue.commit([Commit(a), Commit(b)]) == [False, True]
+    assert await claim(queue) == []
+    assert await queue.keep_alive(["a", "b", "c"]) == [False, True, False]
+
+
+async def test_r2_a_lapsed_request_goes_first_with_its_tokens_and_the_old_owner_is_fenced(open_queue):
+    queue = open_queue(lease_s=0.05)
+    await submit(queue, "ab")
+    [old] = await claim(queue, 1)
+    await queue.commit([step(old, 2, [3, 2**32 - 1])])
+    await queue.commit([step(old, 4, [0])])
+    await asyncio.sleep(0.1)
+    new, other = await claim(queue)
+    assert (ids_of([new, other]), new.request.token_ids, new.num_lapses) == ("ab", [1, 2, 3, 2**32 - 1, 0], 1)
+    assert await queue.commit([step(old, 5, [8]), step(new, 5, [9])]) == [False, True]
+    assert [token for update in await queue.read(1) for token in update.token_ids] == [3, 2**32 - 1, 0, 9]
+
+
+async def test_an_owner_may_renew_a_lapsed_lease_that_nobody_took(open_queue):
+    queue = open_queue(lease_s=60)
+    await submit(queue, "a")
+    claims = await claim(queue)
+    await queue.abandon(claims)
+    assert await queue.commit([Commit(claims[0])]) == [True]
+    assert await claim(queue) == []
+
+
+async def test_lapses_are_counted_until_a_new_token_and_suspects_go_one_at_a_time(open_queue):
+    queue = open_queue()
+    await submit(queue, "ab")
+    for expected in range(MAX_LAPSES - 1):
+        claims = await claim(queue)
+        assert [each.num_lapses for each in claims] == [expected] * 2
+        await queue.abandon(claims)
+    assert await claim(queue, allow_suspect=False) == []
+    [first], [second] = await claim(queue), await claim(queue)
+    await queue.commit([step(second, 2, [3])])
+    await queue.abandon([first, second])
+    lapses = {each.request.id: each.num_lapses for each in await claim(queue)}
+    assert lapses == {first.request.id: MAX_LAPSES, second.request.id: 1}
+
+
+async def test_a_full_queue_refuses_new_requests_and_loses_none(open_queue):
+    queue = open_queue(max_waiting=2)
+    await submit(queue, "ab")
+    with pytest.raises(DraftlineError, match="queue is full") as raised:
+        await submit(queue, "c")
+    await queue.submit(queued("d"), is_accepted=True)
+    assert (raised.value.code, ids_of(await claim(queue))) == ("RESOURCE_EXHAUSTED", "abd")
+
+
+async def test_the_work_of_a_gateway_that_has_gone_expires(open_queue):
+    queue = open_queue(expiry_s=0.5)
+    await submit(queue, "ab")
+    [held] = await claim(queue, 1)
+    await asyncio.sleep(0.6)
+    assert (await queue.commit([Commit(held)]), await claim(queue)) == ([False], [])
