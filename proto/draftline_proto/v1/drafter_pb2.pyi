@@ -126,12 +126,19 @@ class StopRule(_message.Message):
     CONFIDENCE_SCALE_FIELD_NUMBER: _builtins.int
     CONFIDENCE_BIASES_FIELD_NUMBER: _builtins.int
     MIN_SURVIVAL_FIELD_NUMBER: _builtins.int
+    MAX_SURVIVAL_FIELD_NUMBER: _builtins.int
+    BUDGET_FIELD_NUMBER: _builtins.int
     MIN_TOTAL_EXCESS_FIELD_NUMBER: _builtins.int
     confidence_scale: _builtins.float
     min_survival: _builtins.float
-    """A draft ends once its survival is at most this."""
+    """A draft ends once its survival is at most the bar. The bar is `min_survival` until `budget` slots are
+    drafted. From then on a new slot must displace one, so it is the survival of the worst of the best
+    `budget` slots, held between `min_survival` and `max_survival`.
+    """
+    max_survival: _builtins.float
+    budget: _builtins.int
     min_total_excess: _builtins.float
-    """All drafts end once their survivals exceed `min_survival` by at most this in total."""
+    """All drafts end once their survivals exceed the bar by at most this in total."""
     @_builtins.property
     def confidence_biases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """One for each sequence."""
@@ -142,11 +149,13 @@ class StopRule(_message.Message):
         confidence_scale: _builtins.float = ...,
         confidence_biases: _abc.Iterable[_builtins.float] | None = ...,
         min_survival: _builtins.float = ...,
+        max_survival: _builtins.float = ...,
+        budget: _builtins.int = ...,
         min_total_excess: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidence_biases", b"confidence_biases", "confidence_scale", b"confidence_scale", "min_survival", b"min_survival", "min_total_excess", b"min_total_excess"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget", b"budget", "confidence_biases", b"confidence_biases", "confidence_scale", b"confidence_scale", "max_survival", b"max_survival", "min_survival", b"min_survival", "min_total_excess", b"min_total_excess"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

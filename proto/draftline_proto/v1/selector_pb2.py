@@ -26,7 +26,7 @@ from draftline_proto.v1 import drafter_pb2 as draftline__proto_dot_v1_dot_drafte
 from draftline_proto.v1 import verifier_pb2 as draftline__proto_dot_v1_dot_verifier__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!draftline_proto/v1/selector.proto\x12\x0c\x64raftline.v1\x1a draftline_proto/v1/drafter.proto\x1a!draftline_proto/v1/verifier.proto\"~\n\x10\x43onfigureRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12,\n\x08verifier\x18\x02 \x01(\x0b\x32\x1a.draftline.v1.VerifierInfo\x12+\n\x08\x64rafters\x18\x03 \x03(\x0b\x32\x19.draftline.v1.DrafterSpec\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\"\xa3\x02\n\rSelectRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12\x14\n\x0creleased_ids\x18\x02 \x03(\x06\x12\x14\n\x0csequence_ids\x18\x03 \x03(\x06\x12\x0f\n\x07lengths\x18\x04 \x03(\r\x12\x15\n\rnum_remaining\x18\x05 \x03(\r\x12\x16\n\x0enum_new_tokens\x18\x06 \x03(\r\x12\x15\n\rnew_token_ids\x18\x07 \x03(\r\x12\x14\n\x0cnum_decoding\x18\x08 \x01(\r\x12\x17\n\x0fnum_prompt_rows\x18\t \x01(\r\x12$\n\x06\x64rafts\x18\n \x03(\x0b\x32\x14.draftline.v1.Drafts\x12)\n\x07timings\x18\x0b \x03(\x0b\x32\x18.draftline.v1.StepTiming\"\x87\x01\n\nStepTiming\x12\x15\n\rnum_sequences\x18\x01 \x01(\r\x12\x10\n\x08num_rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\r\x12\x11\n\tverify_ms\x18\x04 \x01(\x02\x12\x13\n\x0boverhead_ms\x18\x05 \x01(\x02\x12\x17\n\x0fnum_prompt_rows\x18\x06 \x01(\r\"\x96\x01\n\x0eSelectResponse\x12\x10\n\x08num_kept\x18\x01 \x03(\r\x12\x15\n\rdraft_indices\x18\x02 \x03(\r\x12&\n\x05plans\x18\x03 \x03(\x0b\x32\x17.draftline.v1.DraftPlan\x12\x16\n\x0enum_idle_steps\x18\x04 \x01(\r\x12\x1b\n\x13predicted_verify_ms\x18\x05 \x01(\x02\"\x87\x01\n\tDraftPlan\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x06\x12\x12\n\nmax_depths\x18\x03 \x03(\r\x12)\n\tstop_rule\x18\x04 \x01(\x0b\x32\x16.draftline.v1.StopRule\x12\x14\n\x0cpredicted_ms\x18\x05 \x01(\x02\x32\x9d\x01\n\x08Selector\x12L\n\tConfigure\x12\x1e.draftline.v1.ConfigureRequest\x1a\x1f.draftline.v1.ConfigureResponse\x12\x43\n\x06Select\x12\x1b.draftline.v1.SelectRequest\x1a\x1c.draftline.v1.SelectResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!draftline_proto/v1/selector.proto\x12\x0c\x64raftline.v1\x1a draftline_proto/v1/drafter.proto\x1a!draftline_proto/v1/verifier.proto\"~\n\x10\x43onfigureRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12,\n\x08verifier\x18\x02 \x01(\x0b\x32\x1a.draftline.v1.VerifierInfo\x12+\n\x08\x64rafters\x18\x03 \x03(\x0b\x32\x19.draftline.v1.DrafterSpec\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\"\xb8\x02\n\rSelectRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12\x14\n\x0creleased_ids\x18\x02 \x03(\x06\x12\x14\n\x0csequence_ids\x18\x03 \x03(\x06\x12\x0f\n\x07lengths\x18\x04 \x03(\r\x12\x15\n\rnum_remaining\x18\x05 \x03(\r\x12\x16\n\x0enum_new_tokens\x18\x06 \x03(\r\x12\x15\n\rnew_token_ids\x18\x07 \x03(\r\x12\x14\n\x0cnum_decoding\x18\x08 \x01(\r\x12\x17\n\x0fnum_prompt_rows\x18\t \x01(\r\x12$\n\x06\x64rafts\x18\n \x03(\x0b\x32\x14.draftline.v1.Drafts\x12)\n\x07timings\x18\x0b \x03(\x0b\x32\x18.draftline.v1.StepTiming\x12\x13\n\x0bnum_joining\x18\x0c \x01(\r\"\x87\x01\n\nStepTiming\x12\x15\n\rnum_sequences\x18\x01 \x01(\r\x12\x10\n\x08num_rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\r\x12\x11\n\tverify_ms\x18\x04 \x01(\x02\x12\x13\n\x0boverhead_ms\x18\x05 \x01(\x02\x12\x17\n\x0fnum_prompt_rows\x18\x06 \x01(\r\"\x96\x01\n\x0eSelectResponse\x12\x10\n\x08num_kept\x18\x01 \x03(\r\x12\x15\n\rdraft_indices\x18\x02 \x03(\r\x12&\n\x05plans\x18\x03 \x03(\x0b\x32\x17.draftline.v1.DraftPlan\x12\x16\n\x0enum_idle_steps\x18\x04 \x01(\r\x12\x1b\n\x13predicted_verify_ms\x18\x05 \x01(\x02\"\x87\x01\n\tDraftPlan\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x06\x12\x12\n\nmax_depths\x18\x03 \x03(\r\x12)\n\tstop_rule\x18\x04 \x01(\x0b\x32\x16.draftline.v1.StopRule\x12\x14\n\x0cpredicted_ms\x18\x05 \x01(\x02\x32\x9d\x01\n\x08Selector\x12L\n\tConfigure\x12\x1e.draftline.v1.ConfigureRequest\x1a\x1f.draftline.v1.ConfigureResponse\x12\x43\n\x06Select\x12\x1b.draftline.v1.SelectRequest\x1a\x1c.draftline.v1.SelectResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,13 +38,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONFIGURERESPONSE']._serialized_start=248
   _globals['_CONFIGURERESPONSE']._serialized_end=283
   _globals['_SELECTREQUEST']._serialized_start=286
-  _globals['_SELECTREQUEST']._serialized_end=577
-  _globals['_STEPTIMING']._serialized_start=580
-  _globals['_STEPTIMING']._serialized_end=715
-  _globals['_SELECTRESPONSE']._serialized_start=718
-  _globals['_SELECTRESPONSE']._serialized_end=868
-  _globals['_DRAFTPLAN']._serialized_start=871
-  _globals['_DRAFTPLAN']._serialized_end=1006
-  _globals['_SELECTOR']._serialized_start=1009
-  _globals['_SELECTOR']._serialized_end=1166
+  _globals['_SELECTREQUEST']._serialized_end=598
+  _globals['_STEPTIMING']._serialized_start=601
+  _globals['_STEPTIMING']._serialized_end=736
+  _globals['_SELECTRESPONSE']._serialized_start=739
+  _globals['_SELECTRESPONSE']._serialized_end=889
+  _globals['_DRAFTPLAN']._serialized_start=892
+  _globals['_DRAFTPLAN']._serialized_end=1027
+  _globals['_SELECTOR']._serialized_start=1030
+  _globals['_SELECTOR']._serialized_end=1187
 # @@protoc_insertion_point(module_scope)

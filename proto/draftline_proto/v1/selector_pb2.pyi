@@ -82,10 +82,13 @@ class SelectRequest(_message.Message):
     NUM_PROMPT_ROWS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    NUM_JOINING_FIELD_NUMBER: _builtins.int
     lane_id: _builtins.int
     num_decoding: _builtins.int
     num_prompt_rows: _builtins.int
     """Rows of this step that belong to prompts."""
+    num_joining: _builtins.int
+    """Sequences that the lane holds beyond these, and that will decode once their prompts are computed."""
     @_builtins.property
     def released_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sequences to forget."""
@@ -130,10 +133,11 @@ class SelectRequest(_message.Message):
         num_prompt_rows: _builtins.int = ...,
         drafts: _abc.Iterable[_drafter_pb2.Drafts] | None = ...,
         timings: _abc.Iterable[Global___StepTiming] | None = ...,
+        num_joining: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "lane_id", b"lane_id", "lengths", b"lengths", "new_token_ids", b"new_token_ids", "num_decoding", b"num_decoding", "num_new_tokens", b"num_new_tokens", "num_prompt_rows", b"num_prompt_rows", "num_remaining", b"num_remaining", "released_ids", b"released_ids", "sequence_ids", b"sequence_ids", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "lane_id", b"lane_id", "lengths", b"lengths", "new_token_ids", b"new_token_ids", "num_decoding", b"num_decoding", "num_joining", b"num_joining", "num_new_tokens", b"num_new_tokens", "num_prompt_rows", b"num_prompt_rows", "num_remaining", b"num_remaining", "released_ids", b"released_ids", "sequence_ids", b"sequence_ids", "timings", b"timings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

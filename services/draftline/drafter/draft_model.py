@@ -1,11 +1,11 @@
 """Drafts with a small model that shares the target's tokenizer, and its noise."""
 
-import math
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from draftline.drafter.family import MAX_DEPTH, MAX_SEQUENCES, Draft
+from draftline.drafter.stop_rule import Stopper
 from draftline.packed import Entry
 from draftline.runtime.kv_cache import CachedSequence
 from draftline.runtime.loading import LoadedModel
@@ -23,9 +23,8 @@ class _Work:
     sequence: CachedSequence
     draft: Draft
     max_depth: int
-    bias: float
+    index: int  # in the batch
     num_rows: int = 0  # in the next pass
-    survival: float = 1.0
 
 
 class DraftModel:
@@ -44,24 +43,24 @@ class DraftModel:
         self._cache.release(sequence_id)
 
     def propose(self, entries: list[Entry], max_depths: list[int], stop_rule: StopRule | None) -> list[Draft | None]:
-        biases = stop_rule.confidence_biases if stop_rule else [0.0] * len(entries)
-        works = [self._update(*each) for each in zip(entries, max_depths, biases, strict=True)]
+        works = [self._update(entry, max_depths[index], index) for index, entry in enumerate(entries)]
         known = [work for work in works if work]
         running = self._make_room([work for work in known if work.max_depth > 0], len(known))
+        stopper = Stopper(stop_rule) if stop_rule else None
         while running:
-            running = self._draft_one_slot(running, stop_rule)
+            running = self._draft_one_slot(running, stopper)
         for work in known:
             work.draft.num_behind = max(0, work.sequence.length - 1 - work.sequence.num_computed)
         return [work.draft if work else None for work in works]
 
-    def _update(self, entry: Entry, max_depth: int, bias: float) -> _Work | None:
+    def _update(self, entry: Entry, max_depth: int, index: int) -> _Work | None:
         # The target may emit a padding id that this model has no embedding for.
         tokens = [token if token < self.vocab_size else 0 for token in entry.token_ids]
         sequence = self._cache.update(replace(entry, token_ids=tokens))
         if sequence is None:
             return None
         self._cache.sequences[entry.sequence_id] = self._cache.sequences.pop(entry.sequence_id)  # most recently used
-        return _Work(sequence, Draft(), min(max_depth, self._max_length - sequence.length), bias)
+        return _Work(sequence, Draft(), min(max_depth, self._max_length - sequence.length), index)
 
     def _make_room(self, works: list[_Work], num_in_call: int) -> list[_Work]:
         """Takes blocks from the sequences that have waited longest. Those that still don't fit go undrafted."""
@@ -89,7 +88,7 @@ class DraftModel:
                 running.append(work)
         return running
 
-    def _draft_one_slot(self, works: list[_Work], stop_rule: StopRule | None) -> list[_Work]:
+    def _draft_one_slot(self, works: list[_Work], stopper: Stopper | None) -> list[_Work]:
         """One pass for the whole batch. Returns those that should go deeper."""
         logits, ready = self._forward(works)
         if not ready:
@@ -97,7 +96,7 @@ class DraftModel:
         owners = [(work.sequence, 1) for work in ready]
         picks, confidences = sample(logits[:, : self.vocab_size], owners, self._loaded.model.backend.variant)
 
-        deeper = []
+        deeper = {}
         for work, pick, confidence in zip(ready, picks, confidences, strict=True):
             if pick == NO_PICK:
                 continue
@@ -105,15 +104,11 @@ class DraftModel:
             work.draft.token_ids.append(pick)
             work.draft.confidences.append(confidence)
             work.num_rows = 1
-            if stop_rule:
-                work.survival *= _calibrated(confidence, stop_rule.confidence_scale, work.bias)
-            if len(work.draft.token_ids) < work.max_depth and not (
-                stop_rule and work.survival <= stop_rule.min_survival
-            ):
-                deeper.append(work)
-        if stop_rule and sum(work.survival - stop_rule.min_survival for work in deeper) <= stop_rule.min_total_excess:
-            return []
-        return deeper
+            if stopper:
+                stopper.add_slot(work.index, confidence)
+            if len(work.draft.token_ids) < work.max_depth:
+                deeper[work.index] = work
+        return [deeper[index] for index in (stopper.go_on(list(deeper)) if stopper else deeper)]
 
     def _forward(self, works: list[_Work]) -> tuple[Tensor, list[_Work]]:
         """Logits for the sequences that have caught up, and those sequences."""
@@ -129,8 +124,3 @@ class DraftModel:
         for work in works:
             work.sequence.num_computed += work.num_rows
         return logits, ready
-
-
-def _calibrated(confidence: float, scale: float, bias: float) -> float:
-    confidence = min(max(confidence, 1e-3), 1 - 1e-3)
-    return 0.5 + 0.5 * math.tanh((scale * math.log(confidence / (1 - confidence)) + bias) / 2)

@@ -17,6 +17,7 @@ class Batch:
     rows: dict[Sequence, int] = field(default_factory=dict)  # uncomputed tokens to compute; oldest sequence first
     decoding: list[Sequence] = field(default_factory=list)
     starting: list[Sequence] = field(default_factory=list)  # their prompt ends in this step
+    num_joining: int = 0  # the sequences that are neither
     num_prompt_rows: int = 0
     is_short_of_blocks: bool = False
 
@@ -63,4 +64,5 @@ def schedule(sequences: Iterable[Sequence], num_free_tokens: int, verifier: Veri
             batch.num_prompt_rows += num_rows
             if num_rows == sequence.num_uncomputed:
                 batch.starting.append(sequence)
+    batch.num_joining = len(sequences) - len(batch.decoding) - len(batch.starting)
     return batch

@@ -157,6 +157,7 @@ class Speculation:
             num_prompt_rows=batch.num_prompt_rows,
             drafts=all_drafts,
             timings=state.timings,
+            num_joining=batch.num_joining,
         )
         try:
             response = await self._selector.call(rpc.SELECT, request, _CALL_TIMEOUT_S)

@@ -11,7 +11,7 @@ from draftline.packed import check_one_each, split
 from draftline.selector.calibration import Calibration, History, logit
 from draftline.selector.costs import LiveDraftCosts
 from draftline.selector.planning import MAX_DEPTH, Outlook, Plan
-from draftline_proto.v1.drafter_pb2 import DrafterSpec, Drafts, StopRule
+from draftline_proto.v1.drafter_pb2 import DrafterSpec, Drafts
 from draftline_proto.v1.selector_pb2 import DraftPlan
 
 _FADE = 0.99  # per step
@@ -97,12 +97,8 @@ class DrafterRecord:
             predicted_ms=float(self.costs.ms(len(ids), plan.max_depths.max()))
             + float(num_behind * self.costs.table.catch_up_ms_per_token),
         )
-        if plan.min_survival or plan.min_total_excess:
-            rule = StopRule(
-                confidence_scale=self.calibration.scale,
-                confidence_biases=self.calibration.biases(histories).tolist(),
-                min_survival=plan.min_survival,
-                min_total_excess=plan.min_total_excess,
-            )
-            message.stop_rule.CopyFrom(rule)
+        if plan.stop_rule:
+            message.stop_rule.CopyFrom(plan.stop_rule)
+            message.stop_rule.confidence_scale = self.calibration.scale
+            message.stop_rule.confidence_biases.extend(self.calibration.biases(histories).tolist())
         return message

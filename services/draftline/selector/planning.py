@@ -8,6 +8,7 @@ import numpy as np
 from draftline.costs.predict import Floats, Ints
 from draftline.selector.budget import Ranking, running_total
 from draftline.selector.costs import Average, LiveDraftCosts, Step
+from draftline_proto.v1.drafter_pb2 import StopRule
 
 MAX_DEPTH = 16
 PROBE_SHARE = 0.005  # of the lane's time goes to each drafter that seems not to pay, in case traffic has changed
@@ -36,17 +37,21 @@ class Outlook:
 class Plan:
     max_depths: Ints  # [sequences]
     gain: float = 1.0  # expected throughput, over that without this drafter
-    min_survival: float = 0.0
-    min_total_excess: float = 0.0
+    stop_rule: StopRule | None = None  # without its calibration
 
     def loosened(self) -> "Plan":
         """Drafts deeper than seems to pay, so that there are slots for trying a larger budget."""
-        return replace(self, min_survival=self.min_survival / 4, min_total_excess=self.min_total_excess / 4)
+        rule = self.stop_rule
+        if rule is None:
+            return self
+        return replace(
+            self, stop_rule=StopRule(min_survival=rule.min_survival / 2, min_total_excess=rule.min_total_excess / 2)
+        )
 
 
 def best_plan(outlook: Outlook, step: Step, max_slowdown: float) -> Plan:
     """Ranks the slots that drafting is expected to give, as if they were there, and pays for the best budget."""
-    count, costs = len(outlook.acceptance), outlook.costs
+    count, costs = len(step.lengths), outlook.costs
     acceptance = np.clip(outlook.acceptance, 1e-3, 0.99)
     # Catching up is paid once, and repaid over the steps still to come.
     num_steps = outlook.horizons * np.maximum(1 - acceptance, 0.25)
@@ -78,19 +83,17 @@ def best_plan(outlook: Outlook, step: Step, max_slowdown: float) -> Plan:
     # tokens that its time would give otherwise.
     alone_ms, together_ms = (float(costs.ms(n, 5) - costs.ms(n, 1)) / 4 for n in (1, drafted))
     each_ms = (together_ms - alone_ms) / max(drafted - 1, 1)
-    own_ms = each_ms + (by_budget[budget + drafted] - by_budget[budget]) / drafted
-    shared_ms = max(alone_ms - each_ms, 0)
-    # At a tile's edge, rows past the budget are dear while those within it are free. So the bar is
-    # never so high that it would stop the slots that were just planned.
-    next_acceptance = acceptance[is_drafted].mean()
-    highest_bar = slot_survivals[budget - 1] * np.sqrt(next_acceptance)
-    survival_per_ms = min(rates[budget], highest_bar / (own_ms + shared_ms / drafted + 1e-9)) / next_acceptance
-    return Plan(
-        max_depths=np.minimum(outlook.max_depths, affordable.sum()) * is_drafted,
-        gain=float(rates[budget] / rates[0]),
-        min_survival=float(survival_per_ms * own_ms),
-        min_total_excess=float(survival_per_ms * shared_ms),
+    # Rows within the budget can be free while those past it are dear, as at the edge of a tile.
+    within_ms = (by_budget[budget] - by_budget[max(budget - drafted, 0)]) / drafted
+    past_ms = (by_budget[budget + drafted] - by_budget[budget]) / drafted
+    rate, next_acceptance = rates[budget], acceptance[is_drafted].mean()
+    rule = StopRule(
+        min_survival=rate * (within_ms + each_ms / next_acceptance),
+        max_survival=rate * (past_ms + each_ms / next_acceptance),
+        budget=budget,
+        min_total_excess=rate * max(alone_ms - each_ms, 0) / next_acceptance,
     )
+    return Plan(np.minimum(outlook.max_depths, affordable.sum()) * is_drafted, float(rate / rates[0]), rule)
 
 
 class Planner:

@@ -101,7 +101,7 @@ class _LaneSelector:
             response.predicted_verify_ms = self._costs.ms(count, rows, lengths[:count].mean())[0]
         if ids:
             drafters = list(self._drafters.values())
-            for index, plan in self._plan(ids, lengths, np.array(request.num_remaining, dtype=np.int64)).items():
+            for index, plan in self._plan(request, ids, lengths).items():
                 if plan.max_depths.any():
                     response.plans.append(drafters[index].to_proto(plan, ids, lengths))
         return response
@@ -146,15 +146,17 @@ class _LaneSelector:
             depths = np.minimum(depths, self._even_depth(len(ids)))
         return depths, sources
 
-    def _plan(self, ids: list[int], lengths: Ints, num_remaining: Ints) -> dict[int, Plan]:
-        drafters = self._drafters.values()
+    def _plan(self, request: SelectRequest, ids: list[int], lengths: Ints) -> dict[int, Plan]:
+        drafters, num_remaining = self._drafters.values(), np.array(request.num_remaining, dtype=np.int64)
         if self._policy.name == "adaptive":
             horizons = self._horizon.expect(ids, num_remaining)
             outlooks = [drafter.outlook(ids, lengths, num_remaining, horizons) for drafter in drafters]
             self._num_plans += 1
             turn, phase = divmod(self._num_plans, _EXPLORE_EVERY)
             self._nudge = 0 if phase else _NUDGES[turn % len(_NUDGES)]
-            plans = self._planner.plan(outlooks, Step(self._costs, lengths))
+            # Those about to join count already, or the first few of a burst would be drafted as if alone.
+            step = Step(self._costs, np.resize(lengths, len(ids) + request.num_joining))
+            plans = self._planner.plan(outlooks, step)
             return {index: plan.loosened() for index, plan in plans.items()} if self._nudge > 0 else plans
         depth = self._even_depth(len(ids))
         return {

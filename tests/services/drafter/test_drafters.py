@@ -86,6 +86,8 @@ def test_the_stop_rule_ends_a_draft_once_its_survival_has_fallen(zoo):
 
     assert depths(min_survival=0.2) == [3, 8]
     assert depths(min_total_excess=0.8) == [4, 4]
+    assert depths(budget=6, max_survival=1) == [3, 6]  # once six are drafted, only what displaces one
+    assert depths(budget=6, max_survival=0.05) == [5, 8]
 
 
 def test_a_long_backlog_is_read_over_several_calls(zoo, monkeypatch):

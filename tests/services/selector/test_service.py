@@ -9,6 +9,7 @@ import pytest
 from draftline.costs.folder import TableFolder
 from draftline.costs.predict import DraftCosts, VerifyCosts
 from draftline.costs.table import dump_tables, write_tables
+from draftline.drafter.stop_rule import Stopper
 from draftline.errors import DraftlineError
 from draftline.selector import service
 from draftline.selector.calibration import Calibration, History, logit
@@ -57,7 +58,7 @@ class SimulatedLane:
         self.first_id += len(self.lengths)
         self.lengths, self.new, self.plans = np.full(count, length), np.zeros(count, int), []
 
-    def run(self, num_steps, acceptance, confidence=None, num_remaining=1000):
+    def run(self, num_steps, acceptance, confidence=None, num_remaining=1000, num_joining=0):
         count, totals = len(self.lengths), Totals()
         acceptance = np.broadcast_to(acceptance, count)
         for _ in range(num_steps):
@@ -72,6 +73,7 @@ class SimulatedLane:
                 num_decoding=count,
                 drafts=[message for message, _ in drafts],
                 timings=self.timings,
+                num_joining=num_joining,
             )
             response = self.selector.select(request)
             kept = np.array(response.num_kept)
@@ -90,20 +92,16 @@ class SimulatedLane:
 
     def _propose(self, plan, acceptance, confidence):
         message, num_right = Drafts(drafter="d", sequence_ids=plan.sequence_ids), np.zeros(len(self.lengths), int)
-        rule = plan.stop_rule
-        for place, (sequence_id, depth) in enumerate(zip(plan.sequence_ids, plan.max_depths, strict=True)):
-            index = sequence_id - self.first_id
-            mean = np.full(depth, acceptance[index])
-            chances = self.rng.beta(mean, 1 - mean) if self.is_varied else mean
-            claimed = np.full(depth, confidence) if confidence else chances
-            if plan.HasField("stop_rule"):
-                believed = 1 / (1 + np.exp(-rule.confidence_scale * logit(claimed) - rule.confidence_biases[place]))
-                floor = rule.min_survival + rule.min_total_excess / len(plan.sequence_ids)
-                depth = min(depth, 1 + int((believed.cumprod() > floor).sum()))
-            is_right = self.rng.random(depth) < chances[:depth]
+        indices = np.array(plan.sequence_ids) - self.first_id
+        mean = np.repeat(acceptance[indices, None], 32, axis=1)
+        chances = self.rng.beta(mean, 1 - mean) if self.is_varied else mean
+        claimed = np.full_like(mean, confidence) if confidence else chances
+        depths = drafted_depths(plan, claimed)
+        for place, (index, depth) in enumerate(zip(indices, depths, strict=True)):
+            is_right = self.rng.random(depth) < chances[place, :depth]
             num_right[index] = is_right.cumprod().sum()
             message.token_ids.extend(np.where(is_right, RIGHT, WRONG).tolist())
-            message.confidences.extend(claimed[:depth].tolist())
+            message.confidences.extend(claimed[place, :depth].tolist())
             message.depths.append(depth)
             message.lengths.append(self.lengths[index])
             message.num_behind.append(0)
@@ -111,6 +109,19 @@ class SimulatedLane:
         message.propose_ms = table_ms * self.draft_slowdown
         message.round_trip_ms = message.propose_ms + self.transport_ms
         return message, num_right
+
+
+def drafted_depths(plan, confidences):
+    if not plan.HasField("stop_rule"):
+        return plan.max_depths
+    stopper, depths = Stopper(plan.stop_rule), [0] * len(plan.max_depths)
+    running = range(len(depths))
+    while running:
+        for place in running:
+            stopper.add_slot(place, confidences[place, depths[place]])
+            depths[place] += 1
+        running = stopper.go_on([place for place in running if depths[place] < plan.max_depths[place]])
+    return depths
 
 
 def throughput(policy, table, count, acceptance, confidence=None, **options):
@@ -168,6 +179,13 @@ def test_answers_that_end_long_before_max_tokens_stop_the_drafter_from_reading_t
         proposals.append(lane.run(3, 0.8, num_remaining=250).proposals)
         lane.replace_requests(1, length=1000)
     assert proposals == [2, 0, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("num_joining", "is_drafted"), [(0, True), (30, False)])
+def test_the_first_of_a_burst_are_not_drafted_as_if_they_were_alone(num_joining, is_drafted):
+    draft_table = tables.draft_table(8, catch_up_ms_per_token=1)
+    lane = SimulatedLane("adaptive", tables.knee(8), 2, draft_table=draft_table, length=100)
+    assert bool(lane.run(3, 0.8, num_joining=num_joining).proposals) == is_drafted
 
 
 def test_a_round_trip_seen_with_one_request_is_not_multiplied_for_many():
