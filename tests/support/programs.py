@@ -18,10 +18,10 @@ BIN = Path(sys.executable).parent
 DRAFTLINE = [str(BIN / "draftline")]
 
 
-def find_program(name):
+def find_program(name, how="Install it, or install micromamba and run `make test`."):
     program = shutil.which(name, path=f"{os.environ['PATH']}{os.pathsep}{BIN}")
     if not program:
-        message = f"{name} is missing. Install it, or install micromamba and run `make test`."
+        message = f"{name} is missing. {how}"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(message)
     return program
 

@@ -19,7 +19,7 @@ enum {
     PANEL = 4 * WIDTH,
     CHUNK = 128,      /* inputs per pass: a chunk of a panel stays in the first-level cache */
     GROUP_ROWS = 168, /* rows per reading of the weights: their inputs stay in the outer caches */
-    PREFETCH_BYTES = 4096,
+    PREFETCH_BYTES = 8192,
 };
 
 INLINE int stored_bytes(int format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }

@@ -148,7 +148,8 @@ def find_attention_tile(base: list[VerifyPoint], long: list[VerifyPoint]) -> tup
     depths, ms = curve((p.rows // p.sequences, p.ms - float(np.interp(p.rows, *base_curve))) for p in long)
     ms = rising(ms)
     deepest = max(long, key=lambda point: point.rows)
-    if ms[0] <= 0 or ms[-1] - ms[0] <= max(0.5 * ms[0], 2 * deepest.spread * deepest.ms):
+    noise_ms = np.median([point.spread for point in long]) * deepest.ms
+    if ms[0] <= 0 or ms[-1] - ms[0] <= max(0.5 * ms[0], 2 * noise_ms):
         return None, 0
     last_shared = np.flatnonzero(ms <= 1.4 * ms[0])[-1]
     tile = int(depths[last_shared])
