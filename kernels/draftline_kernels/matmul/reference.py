@@ -18,8 +18,11 @@ class TorchLinear:
         if self._weight.dtype == x.dtype:
             out = functional.linear(x, self._weight)
         else:
-            pieces = self._weight.split(max(1, _PIECE_ELEMENTS // x.shape[1]))
-            out = torch.cat([functional.linear(x, piece.to(x.dtype)) for piece in pieces], dim=1)
+            size = min(max(1, _PIECE_ELEMENTS // x.shape[1]), len(self._weight))
+            wide, by_output = x.new_empty(size, x.shape[1]), x.new_empty(len(self._weight), len(x))
+            for piece, part in zip(self._weight.split(size), by_output.split(size), strict=True):
+                torch.mm(wide[: len(piece)].copy_(piece), x.T, out=part)
+            out = by_output.T.contiguous()
         if self._bias is not None:
             out += self._bias
         if self._gated:
