@@ -2,79 +2,30 @@
 
 import asyncio
 import contextlib
-import logging
 import os
 import secrets
 import shutil
-import subprocess
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
 from draftline.cli import wiring, workers
+from draftline.cli.children import POLL_S, Children
 from draftline.cli.flags import COMMANDS, FLAGS, option, variable
-from draftline.cli.main import ALREADY_REPORTED, FAILED
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.gateway.tokenizer import Tokenizer
 from draftline.transport import GrpcLink, check_port, join_address
 
-log = logging.getLogger(__name__)
-
 _LOOPBACK = "127.0.0.1"
-_POLL_S = 0.1
-
-
-class _Children:
-    def __init__(self) -> None:
-        self._processes: dict[str, subprocess.Popen[bytes]] = {}
-
-    def start(self, name: str, command: list[str], env: dict[str, str], stdin: bytes = b"") -> None:
-        """Started afresh and not forked, which gRPC doesn't survive. In a session of their own, so that
-        Ctrl-C reaches only this process, which then stops them in order."""
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "draftline.cli.tether", str(os.getpid()), *command],
-            env=env,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._processes[name] = process
-        assert process.stdin
-        with process.stdin:
-            process.stdin.write(stdin)
-        log.info("Started the %s as process %d", name, process.pid)
-
-    async def watch(self) -> None:
-        while True:
-            for name, process in self._processes.items():
-                if (code := process.poll()) is not None:
-                    has_told = code == FAILED and name != "redis-server"
-                    message = f"The {name} (process {process.pid}) ended with code {code}. Start the server again."
-                    raise DraftlineError(message, ALREADY_REPORTED if has_told else "UNAVAILABLE")
-            await asyncio.sleep(_POLL_S)
-
-    async def stop(self) -> None:
-        """The gateway first, so that it drains while the others still work."""
-        try:
-            if gateway := self._processes.get("gateway"):
-                gateway.terminate()
-                if all(process.poll() is None for process in self._processes.values()):
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        await asyncio.to_thread(gateway.wait, wiring.DRAIN_S + 5)
-        finally:
-            for process in reversed(self._processes.values()):  # none of them holds anything worth saving
-                process.kill()
-            for process in self._processes.values():
-                process.wait()
 
 
 @contextlib.asynccontextmanager
 async def split_server(settings: Settings) -> AsyncIterator[str]:
     redis_server = "" if settings.redis else _find_redis_server()
     await asyncio.to_thread(_check_inputs, settings)
-    children = _Children()
+    children = Children()
     try:
         async with wiring.in_background(children.watch()):
             if settings.redis:
@@ -92,9 +43,10 @@ async def split_server(settings: Settings) -> AsyncIterator[str]:
             _, address = await asyncio.gather(
                 _start_service(children, "scheduler", inner), _start_service(children, "gateway", settings)
             )
+            children.is_serving = True
             yield address
     finally:
-        await children.stop()
+        await children.stop(wiring.DRAIN_S)
 
 
 def _check_inputs(settings: Settings) -> None:
@@ -118,7 +70,7 @@ async def _check_redis(url: str) -> None:
         pass
 
 
-async def _start_redis(children: _Children, program: str) -> str:
+async def _start_redis(children: Children, program: str) -> str:
     port, password = check_port(_LOOPBACK, 0), secrets.token_hex(16)
     # On standard input, where other users cannot read the password. The file name keeps it from loading a
     # dump.rdb that happens to lie here; nothing is saved.
@@ -129,12 +81,12 @@ async def _start_redis(children: _Children, program: str) -> str:
         with contextlib.suppress(DraftlineError):
             await _check_redis(url)
             return url
-        await asyncio.sleep(_POLL_S)
+        await asyncio.sleep(POLL_S)
     await _check_redis(url)
     return url
 
 
-async def _start_service(children: _Children, service: str, settings: Settings) -> str:
+async def _start_service(children: Children, service: str, settings: Settings) -> str:
     """Returns its address once it is ready."""
     settings = replace(settings, grpc_port=check_port(settings.host, settings.grpc_port))
     command = COMMANDS[f"run {service}"]
@@ -161,4 +113,4 @@ async def _start_service(children: _Children, service: str, settings: Settings) 
                 return address
         finally:
             await link.close()
-        await asyncio.sleep(_POLL_S)
+        await asyncio.sleep(POLL_S)

@@ -21,15 +21,16 @@ def record_steps(stack):
 
 
 async def test_a_request_joins_a_running_batch_and_its_prompt_is_chunked_meanwhile(zoo):
-    async with open_stack(zoo.model(), policy="off", max_model_len=128) as stack:
+    model = zoo.model("mistral", max_position_embeddings=50_000)
+    async with open_stack(model, policy="off", kv_cache_tokens=50_000) as stack:
         stack.verifier.handler._info.max_prompt_rows = 40
         steps = record_steps(stack)
-        async with contextlib.aclosing(stack.client.stream([0], max_tokens=127, ignore_eos=True)) as first:
+        async with contextlib.aclosing(stack.client.stream([0], ignore_eos=True)) as first:
             await anext(first)
             second = await stack.client.generate([7] * 25, max_tokens=2, ignore_eos=True)
 
     assert [list(step.max_rows) for step in steps if len(step.max_rows) == 2] == [[1, 10], [1, 10], [1, 5], [1, 1]]
-    assert second.token_ids == reference.sample(zoo.model(), [7] * 25, 2)
+    assert second.token_ids == reference.sample(model, [7] * 25, 2)
 
 
 async def test_no_more_than_max_num_seqs_run_at_once(zoo):
@@ -54,7 +55,7 @@ async def test_l1_work_stops_and_blocks_are_freed_when_the_client_is_done(zoo, h
         else:
             assert (await stack.client.generate(PROMPT, stop="aaaa")).finish_reason == "stop"
         await eventually(stack.holds_nothing)
-        assert stack.verifier.calls["Verify"] < 1000
+        assert stack.verifier.calls["Verify"] < 10_000  # of the 25,000 or more that the context allows
 
 
 async def test_l4_a_request_larger_than_the_kv_cache_is_refused_and_those_behind_it_run(zoo):
