@@ -72,8 +72,7 @@ async def _scheduler(settings: Settings) -> AsyncIterator[str]:
     verifier, selector = GrpcLink(settings.verifier), GrpcLink(settings.selector)
     drafter = GrpcLink(settings.drafter) if settings.drafter else None
     url, server = settings.redis or "", Server()
-    async with wiring.open_redis(url, "none"):  # a wrong URL shouldn't have to wait for the model to load
-        pass
+    await wiring.check_redis(url)  # a wrong URL shouldn't have to wait for the model to load
     async with (
         wiring.listening(server, settings) as address,
         wiring.open_redis(url, await _served_revision(verifier, settings.verifier)) as queue,

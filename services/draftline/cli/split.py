@@ -29,7 +29,7 @@ async def split_server(settings: Settings) -> AsyncIterator[str]:
     try:
         async with wiring.in_background(children.watch()):
             if settings.redis:
-                await _check_redis(settings.redis)
+                await wiring.check_redis(settings.redis)
             else:
                 settings = replace(settings, redis=await _start_redis(children, redis_server))
             # One at a time: the workers time themselves as they start, and mustn't compete for the cores.
@@ -65,11 +65,6 @@ def _find_redis_server() -> str:
     raise DraftlineError("--split needs Redis, and redis-server is not on PATH. Install it, or give --redis URL.")
 
 
-async def _check_redis(url: str) -> None:
-    async with wiring.open_redis(url, "none"):
-        pass
-
-
 async def _start_redis(children: Children, program: str) -> str:
     port, password = check_port(_LOOPBACK, 0), secrets.token_hex(16)
     # On standard input, where other users cannot read the password. The file name keeps it from loading a
@@ -79,10 +74,10 @@ async def _start_redis(children: Children, program: str) -> str:
     url = f"redis://:{password}@{_LOOPBACK}:{port}"
     for _ in range(100):
         with contextlib.suppress(DraftlineError):
-            await _check_redis(url)
+            await wiring.check_redis(url)
             return url
         await asyncio.sleep(POLL_S)
-    await _check_redis(url)
+    await wiring.check_redis(url)
     return url
 
 

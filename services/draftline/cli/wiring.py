@@ -43,6 +43,12 @@ async def open_redis(url: str, revision: str) -> AsyncIterator[RedisQueue]:
         yield queue
 
 
+async def check_redis(url: str) -> None:
+    """For when the revision isn't known yet."""
+    async with open_redis(url, "none"):
+        pass
+
+
 @contextlib.asynccontextmanager
 async def listening(server: Server, settings: Settings) -> AsyncIterator[str]:
     address = await server.start(settings.host, settings.grpc_port)
