@@ -52,6 +52,7 @@ class DrafterSpec(_message.Message):
     MAX_DEPTH_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     COST_TABLE_JSON_FIELD_NUMBER: _builtins.int
+    HARDWARE_ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """As given to --draft."""
     max_depth: _builtins.int
@@ -59,6 +60,8 @@ class DrafterSpec(_message.Message):
     """Drafts end at this length, and longer sequences get none. 0 is no limit."""
     cost_table_json: _builtins.str
     """The few points timed while warming up, in the cost-table format."""
+    hardware_id: _builtins.str
+    """As in VerifierInfo."""
     @_builtins.property
     def identity(self) -> _worker_pb2.Identity: ...
     def __init__(
@@ -69,10 +72,11 @@ class DrafterSpec(_message.Message):
         max_depth: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         cost_table_json: _builtins.str = ...,
+        hardware_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_table_json", b"cost_table_json", "identity", b"identity", "max_depth", b"max_depth", "max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_table_json", b"cost_table_json", "hardware_id", b"hardware_id", "identity", b"identity", "max_depth", b"max_depth", "max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

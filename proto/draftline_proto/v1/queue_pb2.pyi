@@ -27,6 +27,26 @@ class QueuedRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TraceContextEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
@@ -34,6 +54,11 @@ class QueuedRequest(_message.Message):
     MAX_LENGTH_FIELD_NUMBER: _builtins.int
     IS_OPEN_ENDED_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    DRAFTER_FIELD_NUMBER: _builtins.int
+    PREDICTED_ACCEPTANCE_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    TRACE_CONTEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New for each submission, also of the same request."""
     num_prompt_tokens: _builtins.int
@@ -41,6 +66,14 @@ class QueuedRequest(_message.Message):
     """The request ends when prompt and output reach this length."""
     is_open_ended: _builtins.bool
     """The client set no `max_tokens`, so a lane with less room may end the request sooner and not refuse it."""
+    cache_salt: _builtins.bytes
+    """A digest of the client's salt, or empty."""
+    drafter: _builtins.str
+    """The one drafter to use, or "off" for none. If empty, the selector chooses."""
+    predicted_acceptance: _builtins.float
+    """From 0 to 1. It orders admission, and nothing else."""
+    request_id: _builtins.str
+    """The id that the client knows, for logs and traces."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output that the client already has."""
@@ -53,6 +86,10 @@ class QueuedRequest(_message.Message):
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """End-of-sequence tokens included."""
 
+    @_builtins.property
+    def trace_context(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """W3C `traceparent` and `tracestate`, if the request is traced."""
+
     def __init__(
         self,
         *,
@@ -63,10 +100,15 @@ class QueuedRequest(_message.Message):
         max_length: _builtins.int = ...,
         is_open_ended: _builtins.bool = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        cache_salt: _builtins.bytes = ...,
+        drafter: _builtins.str = ...,
+        predicted_acceptance: _builtins.float = ...,
+        request_id: _builtins.str = ...,
+        trace_context: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "is_open_ended", b"is_open_ended", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "drafter", b"drafter", "id", b"id", "is_open_ended", b"is_open_ended", "max_length", b"max_length", "num_prompt_tokens", b"num_prompt_tokens", "predicted_acceptance", b"predicted_acceptance", "request_id", b"request_id", "sampling", b"sampling", "stop_token_ids", b"stop_token_ids", "token_ids", b"token_ids", "trace_context", b"trace_context"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -86,6 +128,9 @@ class Update(_message.Message):
     NUM_ACCEPTED_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    QUEUE_MS_FIELD_NUMBER: _builtins.int
+    NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     offset: _builtins.int
     """The request's length before these tokens."""
@@ -93,6 +138,12 @@ class Update(_message.Message):
     num_accepted: _builtins.int
     finish_reason: _common_pb2.FinishReason.ValueType
     """The last update has one of these."""
+    queue_ms: _builtins.float
+    """These three come with the first output token.
+    From the request's arrival in the queue until a lane claimed it.
+    """
+    num_cached_tokens: _builtins.int
+    """Prompt tokens that came from the prefix cache."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The accepted draft tokens come first."""
@@ -101,6 +152,10 @@ class Update(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]: ...
     @_builtins.property
     def failure(self) -> Global___Failure: ...
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]:
+        """One for each prompt token but the first, if they were asked for."""
+
     def __init__(
         self,
         *,
@@ -112,10 +167,13 @@ class Update(_message.Message):
         num_accepted: _builtins.int = ...,
         finish_reason: _common_pb2.FinishReason.ValueType = ...,
         failure: Global___Failure | None = ...,
+        queue_ms: _builtins.float = ...,
+        num_cached_tokens: _builtins.int = ...,
+        prompt_logprobs: _abc.Iterable[_common_pb2.Logprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "num_accepted", b"num_accepted", "num_kept", b"num_kept", "offset", b"offset", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "finish_reason", b"finish_reason", "id", b"id", "logprobs", b"logprobs", "num_accepted", b"num_accepted", "num_cached_tokens", b"num_cached_tokens", "num_kept", b"num_kept", "offset", b"offset", "prompt_logprobs", b"prompt_logprobs", "queue_ms", b"queue_ms", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -30,6 +30,8 @@ class VerifierInfo(_message.Message):
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_PROMPT_ROWS_FIELD_NUMBER: _builtins.int
     COST_TABLE_JSON_FIELD_NUMBER: _builtins.int
+    HARDWARE_ID_FIELD_NUMBER: _builtins.int
+    HAS_ATTACHED_DRAFTERS_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     kv_cache_tokens: _builtins.int
     """The size of the whole KV cache, and of one of its blocks."""
@@ -38,6 +40,10 @@ class VerifierInfo(_message.Message):
     """The most prompt rows that one step should hold."""
     cost_table_json: _builtins.str
     """The few points timed while warming up, in the cost-table format."""
+    hardware_id: _builtins.str
+    """Equal for workers that compete for one device. Empty if that isn't known, which counts as equal to any."""
+    has_attached_drafters: _builtins.bool
+    """Whether the Drafter service answers at this address too, for drafters that need the target's hidden states."""
     @_builtins.property
     def identity(self) -> _worker_pb2.Identity: ...
     def __init__(
@@ -49,10 +55,12 @@ class VerifierInfo(_message.Message):
         block_tokens: _builtins.int = ...,
         max_prompt_rows: _builtins.int = ...,
         cost_table_json: _builtins.str = ...,
+        hardware_id: _builtins.str = ...,
+        has_attached_drafters: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cost_table_json", b"cost_table_json", "identity", b"identity", "kv_cache_tokens", b"kv_cache_tokens", "max_model_len", b"max_model_len", "max_prompt_rows", b"max_prompt_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cost_table_json", b"cost_table_json", "hardware_id", b"hardware_id", "has_attached_drafters", b"has_attached_drafters", "identity", b"identity", "kv_cache_tokens", b"kv_cache_tokens", "max_model_len", b"max_model_len", "max_prompt_rows", b"max_prompt_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -78,7 +86,9 @@ class VerifyRequest(_message.Message):
 
     @_builtins.property
     def max_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For each sequence, the most of its uncomputed tokens to compute now. At least 1."""
+        """For each sequence, the most of its uncomputed tokens to compute now. At least 1. Tokens found in the prefix
+        cache come on top of these.
+        """
 
     @_builtins.property
     def depths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -128,6 +138,47 @@ class VerifyResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class NumCachedTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class PromptLogprobsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___PromptLogprobs: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___PromptLogprobs | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     STEP_FIELD_NUMBER: _builtins.int
     NUM_COMPUTED_FIELD_NUMBER: _builtins.int
     NUM_VERIFIED_FIELD_NUMBER: _builtins.int
@@ -139,9 +190,11 @@ class VerifyResponse(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     NUM_FREE_TOKENS_FIELD_NUMBER: _builtins.int
     VERIFY_MS_FIELD_NUMBER: _builtins.int
+    NUM_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     num_free_tokens: _builtins.int
-    """Room left in the KV cache."""
+    """Room left in the KV cache. Blocks that only the prefix cache holds count as free."""
     verify_ms: _builtins.float
     """Time in the verifier, sampling included."""
     @_builtins.property
@@ -178,6 +231,14 @@ class VerifyResponse(_message.Message):
     def failures(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """These can't go on after what they emitted, for the reason given."""
 
+    @_builtins.property
+    def num_cached_tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """For the sequences that found any in this step: their tokens that came from the prefix cache."""
+
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.MessageMap[_builtins.int, Global___PromptLogprobs]:
+        """For a sequence that asked for them, in the step that emits its first output token: its whole prompt's."""
+
     def __init__(
         self,
         *,
@@ -192,11 +253,35 @@ class VerifyResponse(_message.Message):
         failures: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         num_free_tokens: _builtins.int = ...,
         verify_ms: _builtins.float = ...,
+        num_cached_tokens: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        prompt_logprobs: _abc.Mapping[_builtins.int, Global___PromptLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "logprobs", b"logprobs", "missing_ids", b"missing_ids", "num_computed", b"num_computed", "num_emitted", b"num_emitted", "num_free_tokens", b"num_free_tokens", "num_verified", b"num_verified", "preempted_ids", b"preempted_ids", "step", b"step", "token_ids", b"token_ids", "verify_ms", b"verify_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "logprobs", b"logprobs", "missing_ids", b"missing_ids", "num_cached_tokens", b"num_cached_tokens", "num_computed", b"num_computed", "num_emitted", b"num_emitted", "num_free_tokens", b"num_free_tokens", "num_verified", b"num_verified", "preempted_ids", b"preempted_ids", "prompt_logprobs", b"prompt_logprobs", "step", b"step", "token_ids", b"token_ids", "verify_ms", b"verify_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
+class PromptLogprobs(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_common_pb2.Logprobs]:
+        """One for each token but the first."""
+
+    def __init__(
+        self,
+        *,
+        logprobs: _abc.Iterable[_common_pb2.Logprobs] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PromptLogprobs: _TypeAlias = PromptLogprobs  # noqa: Y015

@@ -83,12 +83,20 @@ class SequenceStart(_message.Message):
     SEQUENCE_ID_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     NUM_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     sequence_id: _builtins.int
     num_prompt_tokens: _builtins.int
     """Tokens after these are output, which the frequency and presence penalties count."""
+    cache_salt: _builtins.bytes
+    """Sequences share cached blocks only if their salts are equal."""
     @_builtins.property
     def sampling(self) -> _common_pb2.Sampling:
         """The seed is always set."""
+
+    @_builtins.property
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that `min_tokens` holds back. Empty without it."""
 
     def __init__(
         self,
@@ -96,10 +104,12 @@ class SequenceStart(_message.Message):
         sequence_id: _builtins.int = ...,
         sampling: _common_pb2.Sampling | None = ...,
         num_prompt_tokens: _builtins.int = ...,
+        cache_salt: _builtins.bytes = ...,
+        stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "num_prompt_tokens", b"num_prompt_tokens", "sampling", b"sampling", "sequence_id", b"sequence_id", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

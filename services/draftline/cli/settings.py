@@ -9,6 +9,7 @@ class Settings:
     """Every flag, under its own name, with its default."""
 
     model: str = ""
+    revision: str | None = None
     engine: str = "torch"
     device: str = "auto"
     dtype: str = "auto"
@@ -16,6 +17,7 @@ class Settings:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     kv_cache_tokens: int | None = None
+    no_prefix_cache: bool = False
 
     draft: list[str] = field(default_factory=lambda: ["suffix"])
     policy: Policy = field(default_factory=lambda: Policy("adaptive"))
