@@ -27,15 +27,17 @@ class Checkpoint:
     is_dummy: bool = False  # its weights are random, and not read
 
     @classmethod
-    def find(cls, name: str, is_dummy: bool = False) -> "Checkpoint":
+    def find(cls, name: str, is_dummy: bool = False, revision: str | None = None) -> "Checkpoint":
         """Downloads everything but the weights, so that a model can be refused before gigabytes move."""
         path = Path(name).expanduser()
         if name and path.is_dir():
+            if revision:
+                raise DraftlineError(f"Model {name!r} is a folder, which has no revisions. Leave --revision out.")
             checkpoint = cls(name, path, None, is_dummy)
         elif name.startswith(("/", ".", "~")) or path.exists():
             raise DraftlineError(f"Model {name!r} is not a folder. Give a checkpoint's folder or a hub name.")
         else:
-            folder = _download(name, None, _SMALL_FILES)
+            folder = _download(name, revision, _SMALL_FILES)
             checkpoint = cls(name, folder, folder.name, is_dummy)
         if not (checkpoint.folder / "config.json").is_file():
             raise DraftlineError(f"Model {name!r} has no config.json. Use a checkpoint in transformers' format.")
@@ -130,17 +132,17 @@ class Checkpoint:
         return DraftlineError(f"Can't read {part} of {self.name!r}: {brief(error)}. Repair or download it again.")
 
 
-def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]  # documented there
     from tqdm import tqdm
 
     def fetch(**options: Any) -> Path:
-        files = snapshot_download(name, revision=commit, allow_patterns=patterns, ignore_patterns="*/*", **options)
+        files = snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", **options)
         return Path(str(files))
 
     try:
-        if commit:
+        if patterns is _WEIGHT_FILES:
             try:
                 folder = fetch(local_files_only=True)
                 if any(folder.glob(patterns[0])):
@@ -150,6 +152,8 @@ def _download(name: str, commit: str | None, patterns: list[str]) -> Path:
             return fetch(tqdm_class=tqdm)
         with disable_progress_bars():
             return fetch()
+    except errors.RevisionNotFoundError as error:
+        raise DraftlineError(f"Model {name!r} has no revision {revision!r}. Check --revision.", "NOT_FOUND") from error
     except errors.GatedRepoError as error:
         raise DraftlineError(f"Model {name!r} is gated. Accept its terms on the hub and set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:

@@ -9,6 +9,7 @@ import torch
 
 from draftline import rpc
 from draftline.cli import wiring, workers
+from draftline.cli.gateway import open_gateway
 from draftline.cli.settings import Settings
 from draftline.client import AsyncClient
 from draftline.costs.predict import VerifyCosts
@@ -78,7 +79,7 @@ async def open_stack(model, *drafts, policy="adaptive", dtype="float64", queue=N
     try:
         async with (
             wiring.in_background(lane.run()),
-            wiring.open_gateway(target, Tokenizer(target), queue, settings) as address,
+            open_gateway(target, Tokenizer(target), queue, settings) as address,
             AsyncClient(address) as client,
         ):
             yield Stack(address, client, engine, families, verifier, drafter, selector)

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +46,18 @@ def _text(text: str) -> str:
     return text
 
 
+def _pair(text: str) -> str:
+    if not all(text.partition("=")[:2]):
+        raise DraftlineError(f"Write it as KEY=VALUE, not {text!r}.")
+    return text
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"[\w./-]{1,400}", text, re.ASCII):
+        raise DraftlineError(f"Use letters, digits and any of . _ / -, not {text!r}.")
+    return text
+
+
 @dataclass(frozen=True)
 class Flag:
     metavar: str  # empty for a switch
@@ -58,12 +71,15 @@ _DTYPES = ("auto", "float32", "float64", "bfloat16", "float16")
 
 FLAGS = {
     "engine": Flag("NAME", "what runs the model", _choice("torch")),
+    "engine_arg": Flag("KEY=VALUE", "passed on to the engine; repeatable", _pair, is_repeatable=True),
+    "revision": Flag("REV", "the hub commit, branch or tag of MODEL (default: main)", _text),
     "device": Flag("D", "auto, cpu, cuda or cuda:N"),
     "dtype": Flag("T", f"of the arithmetic: {', '.join(_DTYPES)}; auto is float32 on a CPU", _choice(*_DTYPES)),
     "load_format": Flag("F", "auto, or dummy for random weights", _choice("auto", "dummy")),
     "max_model_len": Flag("N", "most tokens in prompt and output (default: the model's)", _number(int, 8, 2**31 - 1)),
     "max_num_seqs": Flag("N", "most requests in a batch", _COUNT),
     "kv_cache_tokens": Flag("N", "size of the KV cache (default: from free memory)", _COUNT),
+    "no_prefix_cache": Flag("", "never reuse the KV blocks of an earlier request"),
     "draft": Flag("SPEC", "suffix, or a draft model's hub name or folder; repeatable", is_repeatable=True),
     "policy": Flag("P", "adaptive, dcut, tile, fixed:N or off", Policy.parse),
     "cost_tables": Flag("DIR", "folder of tables from `draftline profile` (default: time a few steps)", Path),
@@ -72,6 +88,8 @@ FLAGS = {
     ),
     "split": Flag("", "run each service as its own process, over gRPC and Redis"),
     "redis": Flag("URL", "keep the queue in this Redis"),
+    "queue": Flag("NAME", "keeps this deployment apart from others in the same Redis", _name),
+    "drain_timeout": Flag("S", "seconds that open streams get to finish after SIGTERM", _number(float, 0, 86400)),
     "host": Flag("H", "address to listen on"),
     "grpc_port": Flag("N", "port to listen on; 0 takes a free one", _number(int, 0, 65535)),
     "served_model_name": Flag("NAME", "the name that clients see (default: MODEL)", _text),
@@ -90,6 +108,7 @@ FLAGS = {
     "seed": Flag("N", "makes sampling repeatable", _number(int, -(2**63), 2**63 - 1)),
     "stop": Flag("TEXT", "end an answer before this text; repeatable", _text, is_repeatable=True),
     "ignore_eos": Flag("", "go on past the end-of-sequence token"),
+    "role": Flag("R", "what to measure: verifier, drafter or all", _choice("verifier", "drafter", "all")),
     "out": Flag("FILE", "where to write the tables, as JSON", Path),
     "plot": Flag("FILE", "also draw them, as .png, .svg or .pdf", Path),
 }
@@ -103,31 +122,31 @@ class Command:
     takes_model: bool = True
 
 
-_MODEL = ("engine", "device", "dtype", "load_format", "max_model_len", "max_num_seqs", "kv_cache_tokens")
+_CHECKPOINT = ("revision", "load_format", "max_model_len")
+_WORKER = ("draft", *_CHECKPOINT, "device", "dtype", "max_num_seqs", "kv_cache_tokens", "no_prefix_cache")
+_MODEL = (*_WORKER, "engine", "engine_arg")
 _SELECTION = ("policy", "cost_tables", "max_step_slowdown")
-_LISTENING = ("host", "grpc_port", "log_level")
-SERVER_FLAGS = ("draft", *_SELECTION, *_MODEL, "split", "redis", "served_model_name")
+_LISTENING = ("host", "grpc_port", "drain_timeout", "log_level")
+SERVER_FLAGS = (*_MODEL, *_SELECTION, "split", "redis", "queue", "served_model_name")
 _REQUESTS = ("prompts", "json", "server", "concurrency", "max_tokens")
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
 
 COMMANDS = {
     "serve": Command("Serve a model over gRPC.", (*SERVER_FLAGS, *_LISTENING)),
     "generate": Command("Answer prompts, and exit.", (*_REQUESTS, *_SAMPLING, *SERVER_FLAGS, "log_level")),
-    "profile": Command(
-        "Measure cost tables on this machine.", ("out", "plot", "draft", *_MODEL, "log_level"), ("out",)
-    ),
+    "profile": Command("Measure cost tables on this machine.", ("out", "plot", "role", *_MODEL, "log_level"), ("out",)),
     "run gateway": Command(
         "Run the public API alone.",
-        ("redis", "load_format", "max_model_len", "served_model_name", *_LISTENING),
+        ("redis", "queue", *_CHECKPOINT, "served_model_name", *_LISTENING),
         ("redis",),
     ),
     "run scheduler": Command(
         "Run a lane's step loop alone. It listens only for health checks.",
-        ("redis", "verifier", "selector", "drafter", "max_num_seqs", *_LISTENING),
+        ("redis", "queue", "verifier", "selector", "drafter", "max_num_seqs", *_LISTENING),
         ("redis", "verifier", "selector"),
         takes_model=False,
     ),
-    "run drafter": Command("Run the drafters for a target alone.", ("draft", *_MODEL[1:], *_LISTENING)),
+    "run drafter": Command("Run the drafters for a target alone.", (*_WORKER, *_LISTENING)),
     "run selector": Command("Run a lane's selector alone.", (*_SELECTION, *_LISTENING), takes_model=False),
     "run verifier": Command("Run a lane's verifier alone.", (*_MODEL, *_LISTENING)),
 }

@@ -9,6 +9,7 @@ from typing import Any
 
 from draftline import rpc
 from draftline.cli import wiring, workers
+from draftline.cli.gateway import open_gateway
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.gateway.tokenizer import Tokenizer
@@ -62,7 +63,7 @@ async def _gateway(settings: Settings) -> AsyncIterator[str]:
     target = await asyncio.to_thread(workers.find_target, settings)
     async with (
         wiring.open_redis(settings.redis or "", target.revision) as queue,
-        wiring.open_gateway(target, Tokenizer(target), queue, settings) as address,
+        open_gateway(target, Tokenizer(target), queue, settings) as address,
     ):
         yield address
 

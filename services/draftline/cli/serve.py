@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from draftline.cli import wiring, workers
+from draftline.cli.gateway import open_gateway
 from draftline.cli.settings import Settings
 from draftline.cli.split import split_server
 from draftline.gateway.tokenizer import Tokenizer
@@ -26,7 +27,7 @@ async def run(settings: Settings) -> None:
         try:
             await asyncio.Event().wait()
         finally:
-            log.info("Stopping. Open streams have %d s to finish.", wiring.DRAIN_S)
+            log.info("Stopping. Open streams have %g s to finish.", settings.drain_timeout)
 
 
 def open_server(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
@@ -61,4 +62,4 @@ async def _single_process(settings: Settings) -> AsyncIterator[str]:
         )
         await stack.enter_async_context(wiring.in_background(lane.run()))
         await lane.is_ready.wait()
-        yield await stack.enter_async_context(wiring.open_gateway(target, tokenizer, queue, settings))
+        yield await stack.enter_async_context(open_gateway(target, tokenizer, queue, settings))

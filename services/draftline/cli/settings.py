@@ -11,6 +11,7 @@ class Settings:
     model: str = ""
     revision: str | None = None
     engine: str = "torch"
+    engine_arg: list[str] = field(default_factory=list)
     device: str = "auto"
     dtype: str = "auto"
     load_format: str = "auto"
@@ -26,6 +27,8 @@ class Settings:
 
     split: bool = False
     redis: str | None = None
+    queue: str = "default"
+    drain_timeout: float = 20.0
     host: str = "127.0.0.1"
     grpc_port: int = 50051
     served_model_name: str | None = None
@@ -48,6 +51,7 @@ class Settings:
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
 
+    role: str = "all"
     out: Path = Path()
     plot: Path | None = None
 

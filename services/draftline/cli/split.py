@@ -46,7 +46,7 @@ async def split_server(settings: Settings) -> AsyncIterator[str]:
             children.is_serving = True
             yield address
     finally:
-        await children.stop(wiring.DRAIN_S)
+        await children.stop(settings.drain_timeout)
 
 
 def _check_inputs(settings: Settings) -> None:
@@ -88,7 +88,9 @@ async def _start_service(children: Children, service: str, settings: Settings) -
     args = [sys.executable, "-P", "-m", "draftline", "run", service]
     for name in command.flags:
         value = getattr(settings, name)
-        if value is not None and name != "redis":  # its password stays off the command line
+        if not FLAGS[name].metavar:
+            args += [option(name)] * value
+        elif value is not None and name != "redis":  # its password stays off the command line
             args += [f"{option(name)}={each}" for each in (value if FLAGS[name].is_repeatable else [value])]
     if command.takes_model:
         args.append(settings.model)

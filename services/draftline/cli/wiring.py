@@ -6,20 +6,12 @@ import sys
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from draftline.checkpoint import Checkpoint
 from draftline.cli.settings import Settings
 from draftline.costs.folder import TableFolder
-from draftline.gateway.generation import Gateway
-from draftline.gateway.grpc_api import GenerationService
-from draftline.gateway.queue import GatewayQueue
-from draftline.gateway.relay import Relay
-from draftline.gateway.tokenizer import Tokenizer
 from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.redis import RedisQueue
 from draftline.selector.service import SelectorService
 from draftline.transport import Server
-
-DRAIN_S = 20.0  # how long open streams may go on after a signal
 
 
 def hide_torch() -> None:
@@ -55,23 +47,7 @@ async def listening(server: Server, settings: Settings) -> AsyncIterator[str]:
     try:
         yield address
     finally:
-        await server.stop(DRAIN_S)
-
-
-@contextlib.asynccontextmanager
-async def open_gateway(
-    target: Checkpoint, tokenizer: Tokenizer, queue: GatewayQueue, settings: Settings
-) -> AsyncIterator[str]:
-    """Gives its address."""
-    relay, server = Relay(queue), Server()
-    name, max_model_len = (
-        settings.served_model_name or target.name,
-        target.context_limit(settings.max_model_len),
-    )
-    GenerationService(Gateway(name, tokenizer, max_model_len, relay)).add_to(server.grpc)
-    async with in_background(relay.run()), listening(server, settings) as address:
-        await server.set_serving(True)
-        yield address
+        await server.stop(settings.drain_timeout)
 
 
 def build_selector(settings: Settings) -> SelectorService:
