@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+
+from draftline.errors import DraftlineError
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one call may ask for. Each has a flag of its name."""
+
+    max_request_mib: int = 16
+    max_choices: int = 256  # `n` times the number of prompts
+    max_stop_strings: int = 64
+    max_stop_chars: int = 1024
+    request_timeout: float = 3600.0
+
+    def check_size(self, num_bytes: int) -> None:
+        if num_bytes > self.max_request_mib << 20:
+            raise DraftlineError(
+                f"The request is over {self.max_request_mib} MiB. Shorten it, or raise --max-request-mib.",
+                "RESOURCE_EXHAUSTED",
+            )
+
+    def timed_out(self) -> DraftlineError:
+        return DraftlineError(
+            f"The request took over {self.request_timeout:g} s. Ask for fewer tokens and keep reading them, "
+            "or raise --request-timeout.",
+            "DEADLINE_EXCEEDED",
+        )
