@@ -21,6 +21,7 @@ from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.memory import MemoryQueue
 from draftline.selector.policy import Policy
 from draftline.verifier.service import VerifierService
+from draftline_kernels.paging import BLOCK_TOKENS
 from tests.support import tables
 
 TABLE = tables.knee(32)
@@ -61,7 +62,7 @@ class Stack:
 
     def holds_nothing(self):
         caches = [worker._cache for worker in (self.engine, *self.families) if hasattr(worker, "_cache")]
-        return all(not cache.sequences and len(cache._free) == cache.num_blocks for cache in caches)
+        return all(not c.sequences and c.num_free_tokens == c.num_blocks * BLOCK_TOKENS for c in caches)
 
 
 @contextlib.asynccontextmanager
@@ -100,8 +101,8 @@ def rewrite_logits(worker, rewrite):
     model = worker._loaded.model
     forward = model.forward
 
-    def rewritten(token_ids, spans, caches, wanted_rows):
-        logits = forward(token_ids, spans, caches, wanted_rows).clone()
+    def rewritten(token_ids, spans, caches, wanted_rows, *taps):
+        logits = forward(token_ids, spans, caches, wanted_rows, *taps).clone()
         positions = [span.start + row + 1 for span in spans for row in range(span.num_rows)]
         for scores, row in zip(logits, wanted_rows, strict=True):
             rewrite(scores, token_ids[row], positions[row])
