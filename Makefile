@@ -41,6 +41,8 @@ bench: install
 
 programs: | $(BIN)/python
 	scripts/install-program redis-server
+	scripts/install-program grpcurl
+	scripts/install-program promtool prometheus
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

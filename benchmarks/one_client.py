@@ -52,7 +52,7 @@ def draftline(args: argparse.Namespace, policy: str, port: int) -> tuple[list[st
             completion = client.generate(messages=messages, max_tokens=max_tokens)
         return completion.num_output_tokens, completion.num_steps
 
-    flags = [f"--policy={policy}", f"--grpc-port={port}", *(f"--draft={draft}" for draft in args.draft)]
+    flags = [f"--policy={policy}", f"--grpc-port={port}", "--port=0", *(f"--draft={each}" for each in args.draft)]
     return [sys.executable, "-m", "draftline", "serve", args.model, *flags], ask
 
 

@@ -12,7 +12,7 @@ def _isolated_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)  # models stay cached; warm-up timings don't
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        for name in [name for name in os.environ if name.startswith("DRAFTLINE_")]:
+        for name in [name for name in os.environ if name.startswith(("DRAFTLINE_", "OTEL_"))]:
             patch.delenv(name)
         yield
 

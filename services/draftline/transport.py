@@ -15,6 +15,7 @@ from draftline.rpc import Method, Request, Response
 
 MAX_MESSAGE_BYTES = 64 << 20
 FROM_GATEWAY = "draftline-error"  # trailing metadata that tells the gateway's errors from gRPC's own
+RETRY_PUSHBACK = "grpc-retry-pushback-ms"  # trailing metadata that gRPC's own retry policies honour too
 
 _SIZES = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
@@ -50,26 +51,33 @@ def channel_options(address: str) -> list[tuple[str, int]]:
     return [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback))]
 
 
-def check_port(host: str, port: int) -> int:
-    """Returns a port that was free just now: the given one, or any for 0. gRPC wouldn't say why it can't bind."""
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """A listening socket. `flag` is where the port came from."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        with socket.create_server(address, family=family) as probe:
-            return int(probe.getsockname()[1])
-    except (OSError, UnicodeError) as error:
+        return socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise DraftlineError(
-                f"Port {port} is in use on {host}. Stop what listens there, or choose another --grpc-port."
+                f"Port {port} is in use on {host}. Stop what listens there, or choose another {flag}."
             ) from error
         raise DraftlineError(
-            f"Can't listen on {join_address(host, port)!r}: {error}. Check --host and --grpc-port."
+            f"Can't listen on {join_address(host, port)!r}: {error}. Check --host and {flag}."
         ) from error
+
+
+def check_port(host: str, port: int, flag: str = "--grpc-port") -> int:
+    """Returns a port that was free just now: the given one, or any for 0. gRPC wouldn't say why it can't bind."""
+    with bind(host, port, flag) as probe:
+        return int(probe.getsockname()[1])
 
 
 class Server:
     """A gRPC server with the standard health service, which reports NOT_SERVING until told otherwise."""
 
-    def __init__(self) -> None:
+    def __init__(self, service_names: Sequence[str] = ()) -> None:
+        """A health check may name one of these, and gets the same answer as for the whole server."""
+        self._service_names = ["", *service_names]
         self.grpc = grpc.aio.server(options=_SERVER_OPTIONS)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
@@ -91,11 +99,12 @@ class Server:
         handlers = {method.name: bind(method) for method in methods}
         self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(methods[0].service, handlers)])
 
-    async def start(self, host: str, port: int) -> str:
+    async def start(self, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> str:
         """Returns the address, with the real port if 0 was asked for."""
         check_port(host, port)
+        address = join_address(host, port)
         try:
-            port = self.grpc.add_insecure_port(join_address(host, port))
+            port = self.grpc.add_secure_port(address, tls) if tls else self.grpc.add_insecure_port(address)
         except RuntimeError as error:
             raise DraftlineError(f"Can't listen on {host} port {port}. Choose another --grpc-port.") from error
         await self.set_serving(False)
@@ -104,7 +113,8 @@ class Server:
 
     async def set_serving(self, is_serving: bool) -> None:
         status = health_pb2.HealthCheckResponse
-        await self._health.set("", status.SERVING if is_serving else status.NOT_SERVING)
+        for name in self._service_names:
+            await self._health.set(name, status.SERVING if is_serving else status.NOT_SERVING)
 
     async def stop(self, grace_s: float) -> None:
         await self._health.enter_graceful_shutdown()

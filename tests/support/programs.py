@@ -59,7 +59,7 @@ def draftline(*args, env=None, **options):
 @contextlib.contextmanager
 def serving(log_path, *args):
     """Runs `draftline serve`, and gives its process and its address."""
-    command = [*DRAFTLINE, "serve", "--grpc-port=0", *map(str, args)]
+    command = [*DRAFTLINE, "serve", "--grpc-port=0", "--port=0", *map(str, args)]
     with log_path.open("w") as log, subprocess.Popen(command, stderr=log) as process:
 
         def address():

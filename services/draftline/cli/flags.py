@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -58,6 +58,13 @@ def _name(text: str) -> str:
     return text
 
 
+def _key(text: str) -> str:
+    """A file that holds a secret often ends with a line break. The error doesn't show the key."""
+    if not re.fullmatch(r"[!-~]{1,4096}", key := text.strip()):
+        raise DraftlineError("Use 1 to 4,096 printable ASCII characters, without spaces.")
+    return key
+
+
 @dataclass(frozen=True)
 class Flag:
     metavar: str  # empty for a switch
@@ -91,15 +98,29 @@ FLAGS = {
     "queue": Flag("NAME", "keeps this deployment apart from others in the same Redis", _name),
     "drain_timeout": Flag("S", "seconds that open streams get to finish after SIGTERM", _number(float, 0, 86400)),
     "host": Flag("H", "address to listen on"),
-    "grpc_port": Flag("N", "port to listen on; 0 takes a free one", _number(int, 0, 65535)),
+    "grpc_port": Flag("N", "port for gRPC; 0 takes a free one", _number(int, 0, 65535)),
+    "port": Flag("N", "port for HTTP; 0 takes a free one", _number(int, 0, 65535)),
+    "api_key": Flag("KEY", "the key that calls must carry; other users can't see it in DRAFTLINE_API_KEY", _key),
+    "tls_cert": Flag("FILE", "serve both ports over TLS, with this PEM certificate chain", Path),
+    "tls_key": Flag("FILE", "the certificate's private key", Path),
+    "max_request_mib": Flag("N", "largest request, in MiB", _number(int, 1, 64)),
+    "max_choices": Flag("N", "most completions in one HTTP request: n times its prompts", _COUNT),
+    "max_stop_strings": Flag("N", "most stop strings in a request", _COUNT),
+    "max_stop_chars": Flag("N", "longest stop string", _COUNT),
+    "request_timeout": Flag("S", "most seconds for a request, waiting and reading included", _number(float, 0.01, 1e7)),
+    "lane_metrics": Flag("ADDR", "show this scheduler's series on /metrics too; repeatable", is_repeatable=True),
+    "trace_steps": Flag("SHARE", "of the steps that hold a sampled request, the share to trace", _number(float, 0, 1)),
+    "log_format": Flag("F", "text or json", _choice("text", "json")),
     "served_model_name": Flag("NAME", "the name that clients see (default: MODEL)", _text),
     "log_level": Flag("L", "debug, info, warning or error", _choice("debug", "info", "warning", "error")),
     "verifier": Flag("ADDR", "the lane's verifier"),
     "selector": Flag("ADDR", "the lane's selector"),
     "drafter": Flag("ADDR", "the drafter service; without one, nothing is drafted"),
     "prompts": Flag("FILE", "JSON Lines, or text with one prompt a line; - is standard input", is_repeatable=True),
-    "server": Flag("ADDR", "ask this running server and don't load a model; MODEL may be left out"),
-    "json": Flag("", "print one JSON line for each prompt, and nothing else"),
+    "server": Flag("ADDR", "the gRPC address of a running server to ask"),
+    "tls": Flag("", "reach that server over TLS"),
+    "tls_ca": Flag("FILE", "the same, and trust the certificates in this PEM file", Path),
+    "json": Flag("", "print JSON, and nothing else"),
     "concurrency": Flag("N", "prompts in flight at once", _COUNT),
     "max_tokens": Flag("N", "most tokens in an answer", _COUNT),
     "temperature": Flag("T", "0 is greedy", _number(float, 0, 100)),
@@ -120,29 +141,38 @@ class Command:
     flags: tuple[str, ...]
     required: tuple[str, ...] = ()
     takes_model: bool = True
+    defaults: dict[str, Any] = field(default_factory=dict)  # where they differ from those of Settings
 
 
 _CHECKPOINT = ("revision", "load_format", "max_model_len")
 _WORKER = ("draft", *_CHECKPOINT, "device", "dtype", "max_num_seqs", "kv_cache_tokens", "no_prefix_cache")
 _MODEL = (*_WORKER, "engine", "engine_arg")
 _SELECTION = ("policy", "cost_tables", "max_step_slowdown")
-_LISTENING = ("host", "grpc_port", "drain_timeout", "log_level")
+_LISTENING = ("host", "grpc_port", "drain_timeout", "log_level", "log_format")
+_LIMITS = ("max_request_mib", "max_choices", "max_stop_strings", "max_stop_chars", "request_timeout")
+_PUBLIC = (*_LISTENING, "port", "api_key", "tls_cert", "tls_key", *_LIMITS)
+_PUBLIC_DEFAULTS = {"port": 8000}
+_CLIENT = ("server", "api_key", "tls", "tls_ca")
 SERVER_FLAGS = (*_MODEL, *_SELECTION, "split", "redis", "queue", "served_model_name")
-_REQUESTS = ("prompts", "json", "server", "concurrency", "max_tokens")
+_REQUESTS = ("prompts", "json", *_CLIENT, "concurrency", "max_tokens")
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
 
 COMMANDS = {
-    "serve": Command("Serve a model over gRPC.", (*SERVER_FLAGS, *_LISTENING)),
+    "serve": Command(
+        "Serve a model over HTTP and gRPC.", (*SERVER_FLAGS, *_PUBLIC, "trace_steps"), defaults=_PUBLIC_DEFAULTS
+    ),
     "generate": Command("Answer prompts, and exit.", (*_REQUESTS, *_SAMPLING, *SERVER_FLAGS, "log_level")),
     "profile": Command("Measure cost tables on this machine.", ("out", "plot", "role", *_MODEL, "log_level"), ("out",)),
+    "status": Command("Show a running server's lanes and cost tables.", (*_CLIENT, "json"), takes_model=False),
     "run gateway": Command(
         "Run the public API alone.",
-        ("redis", "queue", *_CHECKPOINT, "served_model_name", *_LISTENING),
+        ("redis", "queue", *_CHECKPOINT, "served_model_name", *_PUBLIC, "lane_metrics"),
         ("redis",),
+        defaults=_PUBLIC_DEFAULTS,
     ),
     "run scheduler": Command(
-        "Run a lane's step loop alone. It listens only for health checks.",
-        ("redis", "queue", "verifier", "selector", "drafter", "max_num_seqs", *_LISTENING),
+        "Run a lane's step loop alone. It listens for health checks, and with --port for /metrics.",
+        ("redis", "queue", "verifier", "selector", "drafter", "max_num_seqs", *_LISTENING, "port", "trace_steps"),
         ("redis", "verifier", "selector"),
         takes_model=False,
     ),
@@ -178,7 +208,7 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Settings]:
     if name != "generate" and len(words) > command.takes_model:
         parser.error(f"unrecognized arguments: {words[-1]!r}")
 
-    values: dict[str, Any] = {"model": words[0] if words else "", "words": words}
+    values: dict[str, Any] = {"model": words[0] if words else "", "words": words, **command.defaults}
     for key in command.flags:
         origin, raw = option(key), given[key]
         if raw is None and (text := os.environ.get(variable(key))):
@@ -214,7 +244,7 @@ def _command_parser(name: str) -> _Parser:
         parser.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
     if name == "generate":
         parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="one user message")
-    defaults = Settings()
+    defaults = Settings(**command.defaults)
     for key in command.flags:
         flag, default = FLAGS[key], getattr(defaults, key)
         if not flag.metavar:

@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from draftline.gateway.limits import Limits
 from draftline.selector.policy import DEFAULT_MAX_STEP_SLOWDOWN, Policy
 
 
@@ -33,6 +34,19 @@ class Settings:
     grpc_port: int = 50051
     served_model_name: str | None = None
     log_level: str = "info"
+    log_format: str = "text"
+    trace_steps: float = 1.0
+
+    port: int | None = None  # no HTTP; the commands with a public API have a default of their own
+    api_key: str | None = field(default=None, repr=False)
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    lane_metrics: list[str] = field(default_factory=list)
+    max_request_mib: int = Limits.max_request_mib
+    max_choices: int = Limits.max_choices
+    max_stop_strings: int = Limits.max_stop_strings
+    max_stop_chars: int = Limits.max_stop_chars
+    request_timeout: float = Limits.request_timeout
 
     verifier: str = ""
     selector: str = ""
@@ -41,6 +55,8 @@ class Settings:
     words: list[str] = field(default_factory=list)  # all positional arguments, MODEL included
     prompts: list[str] = field(default_factory=list)
     server: str | None = None
+    tls: bool = False
+    tls_ca: Path | None = None
     json: bool = False
     concurrency: int = 1
     max_tokens: int = 256

@@ -19,6 +19,7 @@ from draftline.gateway.tokenizer import Tokenizer
 from draftline.transport import GrpcLink, check_port, join_address
 
 _LOOPBACK = "127.0.0.1"
+_SECRETS = ("redis", "api_key")  # kept off command lines, which other users can read
 
 
 @contextlib.asynccontextmanager
@@ -33,7 +34,7 @@ async def split_server(settings: Settings) -> AsyncIterator[str]:
             else:
                 settings = replace(settings, redis=await _start_redis(children, redis_server))
             # One at a time: the workers time themselves as they start, and mustn't compete for the cores.
-            inner = replace(settings, host=_LOOPBACK, grpc_port=0, draft=settings.drafts_in_use)
+            inner = replace(settings, host=_LOOPBACK, grpc_port=0, port=None, draft=settings.drafts_in_use)
             inner = replace(
                 inner,
                 selector=await _start_service(children, "selector", inner),
@@ -85,19 +86,20 @@ async def _start_service(children: Children, service: str, settings: Settings) -
     """Returns its address once it is ready."""
     settings = replace(settings, grpc_port=check_port(settings.host, settings.grpc_port))
     command = COMMANDS[f"run {service}"]
+    if "port" in command.flags:
+        settings = replace(settings, port=check_port(settings.host, settings.port or 0, "--port"))
     args = [sys.executable, "-P", "-m", "draftline", "run", service]
     for name in command.flags:
         value = getattr(settings, name)
         if not FLAGS[name].metavar:
             args += [option(name)] * value
-        elif value is not None and name != "redis":  # its password stays off the command line
+        elif value is not None and name not in _SECRETS:
             args += [f"{option(name)}={each}" for each in (value if FLAGS[name].is_repeatable else [value])]
     if command.takes_model:
         args.append(settings.model)
 
     env = {key: value for key, value in os.environ.items() if key not in map(variable, FLAGS)}
-    if "redis" in command.flags:
-        env[variable("redis")] = settings.redis or ""
+    env |= {variable(name): getattr(settings, name) or "" for name in _SECRETS if name in command.flags}
     # OpenMP's idle threads spin for milliseconds by default, on the very cores that the next service needs.
     env.setdefault("GOMP_SPINCOUNT", "10000")
     children.start(service, args, env)
