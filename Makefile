@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*/*.[ch])
 
-.PHONY: install run serve format lint test test-all proto bench programs
+.PHONY: install run serve format lint test test-all test-cluster proto bench programs cluster-programs
 
 install: .venv/.installed
 
@@ -32,6 +32,9 @@ test: .venv/.installed-dev programs
 test-all: .venv/.installed-dev programs
 	$(BIN)/pytest
 
+test-cluster: install cluster-programs
+	PATH="$$PATH:$(CURDIR)/$(BIN)" $(BIN)/python -m tests.cluster
+
 proto: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/generate-protos proto
 
@@ -39,10 +42,16 @@ bench: install
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/one_client.py --model $(MODEL) --draft $(DRAFT) --prompts examples/prompts.txt
 
-programs: | $(BIN)/python
+programs: cluster-programs
 	scripts/install-program redis-server
 	scripts/install-program grpcurl
 	scripts/install-program promtool prometheus
+	scripts/install-program etcd
+	scripts/install-program kube-apiserver kubernetes-server
+
+cluster-programs: | $(BIN)/python
+	scripts/install-program helm kubernetes-helm
+	scripts/install-program kubectl kubernetes-client
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
