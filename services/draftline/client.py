@@ -6,19 +6,25 @@ with Client("127.0.0.1:50051") as client:
 """
 
 import contextlib
+import functools
+import os
+import re
+import ssl
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 import grpc
 
 from draftline.errors import DraftlineError, brief
-from draftline.transport import FROM_GATEWAY, MAX_MESSAGE_BYTES, channel_options
-from draftline_proto.v1 import common_pb2, generation_pb2, generation_pb2_grpc
+from draftline.transport import FROM_GATEWAY, MAX_MESSAGE_BYTES, RETRY_PUSHBACK, channel_options
+from draftline_proto.v1 import common_pb2, generation_pb2, generation_pb2_grpc, status_pb2
 
 __all__ = ["AsyncClient", "Client", "Completion", "DraftlineError", "Logprob", "ModelInfo", "Options"]
 
-_DEFAULT_ADDRESS = "127.0.0.1:50051"
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+_File = str | os.PathLike[str] | None
 _ADVICE = {  # for failures that gRPC itself reports
     "DEADLINE_EXCEEDED": "Raise timeout_s, or lower max_tokens.",
     "RESOURCE_EXHAUSTED": f"Keep a request under {MAX_MESSAGE_BYTES >> 20} MiB.",
@@ -48,12 +54,17 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     logprobs: int | None
+    prompt_logprobs: int | None
+    min_tokens: int | None
+    cache_salt: str | None
+    drafter: str | None  # as it was given to --draft, or "off"
+    chat_template_kwargs: Mapping[str, Any] | None
     timeout_s: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Logprob:
-    logprob: float  # of the token that was picked
+    logprob: float  # of the token that was picked, or that the prompt has there
     top: dict[int, float]  # token id to log probability, best first
 
 
@@ -64,8 +75,10 @@ class Completion:
     text: str
     token_ids: list[int]
     logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]  # of all its tokens but the first
     finish_reason: Literal["stop", "length"] | None  # None until the last piece
     num_prompt_tokens: int
+    num_cached_tokens: int
     num_output_tokens: int
     num_steps: int
     num_kept: int
@@ -85,19 +98,24 @@ class ModelInfo:
 class Client:
     """Safe to share between threads. Failed calls raise DraftlineError."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, channel_options(address))
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool = False, ca_file: _File = None
+    ) -> None:
+        """`ca_file` implies `tls`, and holds the certificates to trust in place of the usual ones."""
+        self._address, self._sending = address, functools.partial(_call_options, _metadata(api_key))
+        self._channel: grpc.Channel = _open_channel(grpc, address, tls, ca_file)
         self._stub: Any = generation_pb2_grpc.GenerationStub(self._channel)
 
     def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Completion:
         """Continues `prompt`, which is text or token ids, or answers `messages` through the chat template."""
         with _translating(self._address):
-            return _completion(self._stub.Generate(_request(prompt, options), timeout=_timeout(options)))
+            return _completion(
+                self._stub.Generate(_request(prompt, options), **self._sending(options.get("timeout_s")))
+            )
 
     def stream(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Generator[Completion]:
         """As `generate`, in pieces. Closing the generator cancels the request."""
-        call = self._stub.GenerateStream(_request(prompt, options), timeout=_timeout(options))
+        call = self._stub.GenerateStream(_request(prompt, options), **self._sending(options.get("timeout_s")))
         try:
             with _translating(self._address):
                 yield from map(_completion, call)
@@ -106,7 +124,14 @@ class Client:
 
     def model_info(self, *, timeout_s: float | None = None) -> ModelInfo:
         with _translating(self._address):
-            return _model_info(self._stub.GetModel(generation_pb2.GetModelRequest(), timeout=timeout_s))
+            return _model_info(self._stub.GetModel(generation_pb2.GetModelRequest(), **self._sending(timeout_s)))
+
+    def status(self, *, timeout_s: float | None = None) -> status_pb2.QueueStatus:
+        """The lanes, their load, and the cost tables that they use."""
+        with _translating(self._address):
+            request = generation_pb2.GetStatusRequest()
+            status: status_pb2.QueueStatus = self._stub.GetStatus(request, **self._sending(timeout_s))
+            return status
 
     def close(self) -> None:
         self._channel.close()
@@ -121,19 +146,23 @@ class Client:
 class AsyncClient:
     """As Client, for asyncio. Create it inside the event loop that will use it."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: bool = False, ca_file: _File = None
+    ) -> None:
+        self._address, self._sending = address, functools.partial(_call_options, _metadata(api_key))
+        self._channel: grpc.aio.Channel = _open_channel(grpc.aio, address, tls, ca_file)
         self._stub: Any = generation_pb2_grpc.GenerationStub(self._channel)
 
     async def generate(self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]) -> Completion:
         with _translating(self._address):
-            return _completion(await self._stub.Generate(_request(prompt, options), timeout=_timeout(options)))
+            return _completion(
+                await self._stub.Generate(_request(prompt, options), **self._sending(options.get("timeout_s")))
+            )
 
     async def stream(
         self, prompt: str | Sequence[int] | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion]:
-        call = self._stub.GenerateStream(_request(prompt, options), timeout=_timeout(options))
+        call = self._stub.GenerateStream(_request(prompt, options), **self._sending(options.get("timeout_s")))
         try:
             with _translating(self._address):
                 async for response in call:
@@ -143,7 +172,13 @@ class AsyncClient:
 
     async def model_info(self, *, timeout_s: float | None = None) -> ModelInfo:
         with _translating(self._address):
-            return _model_info(await self._stub.GetModel(generation_pb2.GetModelRequest(), timeout=timeout_s))
+            return _model_info(await self._stub.GetModel(generation_pb2.GetModelRequest(), **self._sending(timeout_s)))
+
+    async def status(self, *, timeout_s: float | None = None) -> status_pb2.QueueStatus:
+        with _translating(self._address):
+            request = generation_pb2.GetStatusRequest()
+            status: status_pb2.QueueStatus = await self._stub.GetStatus(request, **self._sending(timeout_s))
+            return status
 
     async def close(self) -> None:
         await self._channel.close()
@@ -155,23 +190,46 @@ class AsyncClient:
         await self.close()
 
 
+def _open_channel(api: Any, address: str, tls: bool, ca_file: _File) -> Any:
+    if not tls and ca_file is None:
+        return api.insecure_channel(address, channel_options(address))
+    roots = None
+    if ca_file is not None:
+        try:
+            ssl.create_default_context(cafile=ca_file)  # gRPC wouldn't say what is wrong with it
+            roots = Path(ca_file).read_bytes().removeprefix(b"\xef\xbb\xbf")
+        except OSError as error:
+            message = f"Can't read certificates from {str(ca_file)!r}: {brief(error)}. Give a PEM file."
+            raise DraftlineError(message) from None
+    return api.secure_channel(address, grpc.ssl_channel_credentials(roots), channel_options(address))
+
+
+def _metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if not api_key:
+        return ()
+    if not re.fullmatch("[!-~]+", api_key.strip()):
+        raise DraftlineError("api_key is invalid. A key has only printable ASCII characters, and no spaces.")
+    return (("authorization", f"Bearer {api_key.strip()}"),)
+
+
+def _call_options(metadata: tuple[tuple[str, str], ...], timeout_s: float | None) -> dict[str, Any]:
+    # gRPC's clock overflows on a far deadline, and takes it for one that has passed.
+    return {"metadata": metadata, "timeout": None if timeout_s is None or timeout_s > 1e8 else timeout_s}
+
+
 @contextlib.contextmanager
 def _translating(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
         code, message = error.code().name, error.details() or ""
-        metadata: Any = error.trailing_metadata() or ()
-        if not any(key == FROM_GATEWAY for key, _ in metadata):
-            advice = _ADVICE.get(code, "Check the address, and that the server runs and isn't stopping.")
+        trailers: Any = error.trailing_metadata() or ()
+        metadata = dict(iter(trailers))
+        if FROM_GATEWAY not in metadata:
+            advice = _ADVICE.get(code, "Check the address, that the server runs, and whether it uses TLS.")
             message = f"The call to the server at {address} failed: {message.rstrip('.')}. {advice}"
-        raise DraftlineError(message, code) from None
-
-
-def _timeout(options: Options) -> float | None:
-    """gRPC's clock overflows on a far deadline, and takes it for one that has passed."""
-    timeout_s = options.get("timeout_s")
-    return None if timeout_s is None or timeout_s > 1e8 else timeout_s
+        pushback = metadata.get(RETRY_PUSHBACK, "")
+        raise DraftlineError(message, code, int(pushback) / 1000 if pushback.isdecimal() else None) from None
 
 
 def _request(prompt: str | Sequence[int] | None, options: Options) -> generation_pb2.GenerateRequest:
@@ -180,6 +238,7 @@ def _request(prompt: str | Sequence[int] | None, options: Options) -> generation
     fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     fields.pop("timeout_s", None)
     messages = fields.pop("messages", None)
+    template_kwargs = fields.pop("chat_template_kwargs", None)
     if isinstance(prompt, bytes | bytearray):  # which would pass for token ids
         raise TypeError("The prompt must be text or token ids. Decode the bytes first.")
     if (prompt is None) == (messages is None):
@@ -203,19 +262,32 @@ def _request(prompt: str | Sequence[int] | None, options: Options) -> generation
             if name == "chat":
                 raise DraftlineError('messages is invalid. Give each a "role" and a "content", as strings.') from None
             raise DraftlineError(f"{name} is invalid: {brief(error)}. Check its type and range.") from None
+    if template_kwargs:
+        if messages is None:
+            raise DraftlineError("chat_template_kwargs has no effect on a prompt. Give messages.")
+        try:
+            request.chat.template_kwargs.update(template_kwargs)
+        except (AttributeError, OverflowError, TypeError, ValueError):
+            raise DraftlineError("chat_template_kwargs is invalid. Give a mapping that JSON could hold.") from None
     return request
+
+
+def _logprobs(scores: Sequence[common_pb2.Logprobs]) -> list[Logprob]:
+    return [
+        Logprob(logprob=each.logprob, top=dict(zip(each.top_token_ids, each.top_logprobs, strict=True)))
+        for each in scores
+    ]
 
 
 def _completion(response: generation_pb2.GenerateResponse) -> Completion:
     return Completion(
         text=response.text,
         token_ids=list(response.token_ids),
-        logprobs=[
-            Logprob(logprob=each.logprob, top=dict(zip(each.top_token_ids, each.top_logprobs, strict=True)))
-            for each in response.logprobs
-        ],
+        logprobs=_logprobs(response.logprobs),
+        prompt_logprobs=_logprobs(response.prompt_logprobs),
         finish_reason=_FINISH_REASONS.get(response.finish_reason),
         num_prompt_tokens=response.usage.num_prompt_tokens,
+        num_cached_tokens=response.usage.num_cached_tokens,
         num_output_tokens=response.usage.num_output_tokens,
         num_steps=response.usage.num_steps,
         num_kept=response.usage.num_kept,

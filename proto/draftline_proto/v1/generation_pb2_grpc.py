@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from draftline_proto.v1 import generation_pb2 as draftline__proto_dot_v1_dot_generation__pb2
+from draftline_proto.v1 import status_pb2 as draftline__proto_dot_v1_dot_status__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -28,11 +29,13 @@ if _version_not_supported:
 class GenerationStub:
     """Errors carry one line that names the cause:
     INVALID_ARGUMENT    a bad field, an empty or overlong prompt, or a request larger than the KV cache
+    UNAUTHENTICATED     the server has an API key, and the call's `authorization` isn't "Bearer " and that key
     NOT_FOUND           another model than the one served
-    RESOURCE_EXHAUSTED  the queue is full
+    RESOURCE_EXHAUSTED  the request is too large; or the queue is full, and `grpc-retry-pushback-ms` trails
     UNAVAILABLE         the queue can't be reached, or the server is stopping
+    DEADLINE_EXCEEDED   the call's deadline has passed, or the server's longest time for a request
     INTERNAL            the model failed on this request; other requests go on
-    Cancelling a call, or passing its deadline, stops the work.
+    Cancelling a call, or passing its deadline, stops the work. Metadata may hold `x-request-id` and `traceparent`.
     """
 
     def __init__(self, channel):
@@ -56,16 +59,23 @@ class GenerationStub:
                 request_serializer=draftline__proto_dot_v1_dot_generation__pb2.GetModelRequest.SerializeToString,
                 response_deserializer=draftline__proto_dot_v1_dot_generation__pb2.Model.FromString,
                 _registered_method=True)
+        self.GetStatus = channel.unary_unary(
+                '/draftline.v1.Generation/GetStatus',
+                request_serializer=draftline__proto_dot_v1_dot_generation__pb2.GetStatusRequest.SerializeToString,
+                response_deserializer=draftline__proto_dot_v1_dot_status__pb2.QueueStatus.FromString,
+                _registered_method=True)
 
 
 class GenerationServicer:
     """Errors carry one line that names the cause:
     INVALID_ARGUMENT    a bad field, an empty or overlong prompt, or a request larger than the KV cache
+    UNAUTHENTICATED     the server has an API key, and the call's `authorization` isn't "Bearer " and that key
     NOT_FOUND           another model than the one served
-    RESOURCE_EXHAUSTED  the queue is full
+    RESOURCE_EXHAUSTED  the request is too large; or the queue is full, and `grpc-retry-pushback-ms` trails
     UNAVAILABLE         the queue can't be reached, or the server is stopping
+    DEADLINE_EXCEEDED   the call's deadline has passed, or the server's longest time for a request
     INTERNAL            the model failed on this request; other requests go on
-    Cancelling a call, or passing its deadline, stops the work.
+    Cancelling a call, or passing its deadline, stops the work. Metadata may hold `x-request-id` and `traceparent`.
     """
 
     def Generate(self, request, context):
@@ -88,6 +98,13 @@ class GenerationServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStatus(self, request, context):
+        """The lanes that serve the model, their load, and the cost tables that they use.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GenerationServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -106,6 +123,11 @@ def add_GenerationServicer_to_server(servicer, server):
                     request_deserializer=draftline__proto_dot_v1_dot_generation__pb2.GetModelRequest.FromString,
                     response_serializer=draftline__proto_dot_v1_dot_generation__pb2.Model.SerializeToString,
             ),
+            'GetStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStatus,
+                    request_deserializer=draftline__proto_dot_v1_dot_generation__pb2.GetStatusRequest.FromString,
+                    response_serializer=draftline__proto_dot_v1_dot_status__pb2.QueueStatus.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'draftline.v1.Generation', rpc_method_handlers)
@@ -117,11 +139,13 @@ def add_GenerationServicer_to_server(servicer, server):
 class Generation:
     """Errors carry one line that names the cause:
     INVALID_ARGUMENT    a bad field, an empty or overlong prompt, or a request larger than the KV cache
+    UNAUTHENTICATED     the server has an API key, and the call's `authorization` isn't "Bearer " and that key
     NOT_FOUND           another model than the one served
-    RESOURCE_EXHAUSTED  the queue is full
+    RESOURCE_EXHAUSTED  the request is too large; or the queue is full, and `grpc-retry-pushback-ms` trails
     UNAVAILABLE         the queue can't be reached, or the server is stopping
+    DEADLINE_EXCEEDED   the call's deadline has passed, or the server's longest time for a request
     INTERNAL            the model failed on this request; other requests go on
-    Cancelling a call, or passing its deadline, stops the work.
+    Cancelling a call, or passing its deadline, stops the work. Metadata may hold `x-request-id` and `traceparent`.
     """
 
     @staticmethod
@@ -195,6 +219,33 @@ class Generation:
             '/draftline.v1.Generation/GetModel',
             draftline__proto_dot_v1_dot_generation__pb2.GetModelRequest.SerializeToString,
             draftline__proto_dot_v1_dot_generation__pb2.Model.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftline.v1.Generation/GetStatus',
+            draftline__proto_dot_v1_dot_generation__pb2.GetStatusRequest.SerializeToString,
+            draftline__proto_dot_v1_dot_status__pb2.QueueStatus.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ Draftline's public API, served by the gateway."""
 
 from collections import abc as _abc
 from draftline_proto.v1 import generation_pb2 as _generation_pb2
+from draftline_proto.v1 import status_pb2 as _status_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -29,11 +30,13 @@ GRPC_VERSION: str
 class GenerationStub:
     """Errors carry one line that names the cause:
       INVALID_ARGUMENT    a bad field, an empty or overlong prompt, or a request larger than the KV cache
+      UNAUTHENTICATED     the server has an API key, and the call's `authorization` isn't "Bearer " and that key
       NOT_FOUND           another model than the one served
-      RESOURCE_EXHAUSTED  the queue is full
+      RESOURCE_EXHAUSTED  the request is too large; or the queue is full, and `grpc-retry-pushback-ms` trails
       UNAVAILABLE         the queue can't be reached, or the server is stopping
+      DEADLINE_EXCEEDED   the call's deadline has passed, or the server's longest time for a request
       INTERNAL            the model failed on this request; other requests go on
-    Cancelling a call, or passing its deadline, stops the work.
+    Cancelling a call, or passing its deadline, stops the work. Metadata may hold `x-request-id` and `traceparent`.
     """
 
     @_typing.overload
@@ -45,16 +48,20 @@ class GenerationStub:
     GenerateStream: _grpc.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]
     """The same completion in pieces. The last piece, and only that one, has a finish reason."""
     GetModel: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GetModelRequest, _generation_pb2.Model]
+    GetStatus: _grpc.UnaryUnaryMultiCallable[_generation_pb2.GetStatusRequest, _status_pb2.QueueStatus]
+    """The lanes that serve the model, their load, and the cost tables that they use."""
 
 @_typing.type_check_only
 class GenerationAsyncStub(GenerationStub):
     """Errors carry one line that names the cause:
       INVALID_ARGUMENT    a bad field, an empty or overlong prompt, or a request larger than the KV cache
+      UNAUTHENTICATED     the server has an API key, and the call's `authorization` isn't "Bearer " and that key
       NOT_FOUND           another model than the one served
-      RESOURCE_EXHAUSTED  the queue is full
+      RESOURCE_EXHAUSTED  the request is too large; or the queue is full, and `grpc-retry-pushback-ms` trails
       UNAVAILABLE         the queue can't be reached, or the server is stopping
+      DEADLINE_EXCEEDED   the call's deadline has passed, or the server's longest time for a request
       INTERNAL            the model failed on this request; other requests go on
-    Cancelling a call, or passing its deadline, stops the work.
+    Cancelling a call, or passing its deadline, stops the work. Metadata may hold `x-request-id` and `traceparent`.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -63,15 +70,19 @@ class GenerationAsyncStub(GenerationStub):
     GenerateStream: _aio.UnaryStreamMultiCallable[_generation_pb2.GenerateRequest, _generation_pb2.GenerateResponse]  # type: ignore[assignment]
     """The same completion in pieces. The last piece, and only that one, has a finish reason."""
     GetModel: _aio.UnaryUnaryMultiCallable[_generation_pb2.GetModelRequest, _generation_pb2.Model]  # type: ignore[assignment]
+    GetStatus: _aio.UnaryUnaryMultiCallable[_generation_pb2.GetStatusRequest, _status_pb2.QueueStatus]  # type: ignore[assignment]
+    """The lanes that serve the model, their load, and the cost tables that they use."""
 
 class GenerationServicer(metaclass=_abc_1.ABCMeta):
     """Errors carry one line that names the cause:
       INVALID_ARGUMENT    a bad field, an empty or overlong prompt, or a request larger than the KV cache
+      UNAUTHENTICATED     the server has an API key, and the call's `authorization` isn't "Bearer " and that key
       NOT_FOUND           another model than the one served
-      RESOURCE_EXHAUSTED  the queue is full
+      RESOURCE_EXHAUSTED  the request is too large; or the queue is full, and `grpc-retry-pushback-ms` trails
       UNAVAILABLE         the queue can't be reached, or the server is stopping
+      DEADLINE_EXCEEDED   the call's deadline has passed, or the server's longest time for a request
       INTERNAL            the model failed on this request; other requests go on
-    Cancelling a call, or passing its deadline, stops the work.
+    Cancelling a call, or passing its deadline, stops the work. Metadata may hold `x-request-id` and `traceparent`.
     """
 
     @_abc_1.abstractmethod
@@ -96,5 +107,13 @@ class GenerationServicer(metaclass=_abc_1.ABCMeta):
         request: _generation_pb2.GetModelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_generation_pb2.Model, _abc.Awaitable[_generation_pb2.Model]]: ...
+
+    @_abc_1.abstractmethod
+    def GetStatus(
+        self,
+        request: _generation_pb2.GetStatusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_status_pb2.QueueStatus, _abc.Awaitable[_status_pb2.QueueStatus]]:
+        """The lanes that serve the model, their load, and the cost tables that they use."""
 
 def add_GenerationServicer_to_server(servicer: GenerationServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -14,6 +14,7 @@ from draftline.cli.flags import SERVER_FLAGS, UsageError, option
 from draftline.cli.main import ALREADY_REPORTED, report
 from draftline.cli.prompts import Prompt, read_prompts
 from draftline.cli.settings import Settings
+from draftline.cli.status import connect
 from draftline.client import AsyncClient, Completion, ModelInfo, Options
 from draftline.errors import DraftlineError
 
@@ -35,8 +36,12 @@ async def run(settings: Settings) -> None:
             from draftline.cli.serve import open_server
 
             _gather_prompts(settings.words[1:], from_file)  # before minutes of loading
-            address = await stack.enter_async_context(open_server(replace(settings, grpc_port=0)))
-        client = await stack.enter_async_context(AsyncClient(address))
+            if settings.log_level != "debug":
+                logging.getLogger("draftline.gateway.calls").setLevel(logging.WARNING)  # its lines would cut the text
+            # Its one client is this one, and may wait for as long as the answers take.
+            settings = replace(settings, grpc_port=0, tls=False, tls_ca=None, request_timeout=1e7)
+            address = await stack.enter_async_context(open_server(settings))
+        client = await stack.enter_async_context(connect(address, settings))
         model = await client.model_info(timeout_s=30)
         texts = _server_prompts(settings, model, bool(from_file)) if settings.server else settings.words[1:]
         num_failed = await _answer_all(client, model, _gather_prompts(texts, from_file), settings)

@@ -1,87 +1,158 @@
 """Generation, apart from the protocol that carries it."""
 
 import asyncio
-import uuid
+import time
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
 from draftline.errors import DraftlineError
+from draftline.gateway import validation
+from draftline.gateway.call import Call, Generation
+from draftline.gateway.health import Health
+from draftline.gateway.limits import Limits
+from draftline.gateway.metrics import GatewayMetrics
 from draftline.gateway.relay import Relay
 from draftline.gateway.text import Detokenizer, StopStrings
 from draftline.gateway.tokenizer import Tokenizer
-from draftline.gateway.validation import prepare
+from draftline.gateway.validation import FieldError
 from draftline_proto.v1.common_pb2 import FINISH_REASON_STOP
 from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse, Model, Usage
-from draftline_proto.v1.queue_pb2 import Update
+from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
 
 
 class Gateway:
-    def __init__(self, name: str, tokenizer: Tokenizer, max_model_len: int, relay: Relay) -> None:
-        self.model = Model(
-            name=name,
-            max_model_len=max_model_len,
-            vocab_size=tokenizer.vocab_size,
-            has_chat_template=tokenizer.has_chat_template,
-        )
-        self._tokenizer = tokenizer
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, limits: Limits, relay: Relay, health: Health, metrics: GatewayMetrics
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.limits = limits
+        self.health = health
         self._relay = relay
+        self._metrics = metrics
         # Off the event loop, so that a long prompt holds up no stream. One thread keeps the order of arrival.
         self._tokenizing = ThreadPoolExecutor(1, "tokenize")
 
-    async def stream(self, request: GenerateRequest) -> AsyncGenerator[GenerateResponse]:
-        """Closing the generator cancels the request."""
-        if request.model and request.model != self.model.name:
-            raise DraftlineError(
-                f"Model {request.model[:200]!r} is not served here. Ask for {self.model.name!r}.", "NOT_FOUND"
-            )
-        queued = await asyncio.wrap_future(
-            self._tokenizing.submit(prepare, request, self._tokenizer, self.model.max_model_len)
-        )
-        # A plain prompt is continued, so its first word may need a space. A chat's reply starts afresh.
-        context = [] if request.HasField("chat") else queued.token_ids
-        detokenizer, stops = Detokenizer(self._tokenizer, context), StopStrings(request.stop)
-        request_id, usage = uuid.uuid4().hex, Usage(num_prompt_tokens=queued.num_prompt_tokens)
+    def check_model(self, name: str) -> None:
+        if name and name != self.model.name:
+            message = f"Model {name[:200]!r} is not served here. Ask for {self.model.name!r}."
+            raise FieldError("model", message, "NOT_FOUND")
 
-        async with aclosing(self._relay.updates(queued)) as updates:
-            async for update in updates:
-                text, count = _read(update, detokenizer, stops)
-                usage.num_output_tokens += count
-                usage.num_steps += bool(count)
-                usage.num_kept += update.num_kept
-                usage.num_accepted += min(update.num_accepted, count)
-                response = GenerateResponse(
-                    request_id=request_id,
-                    text=text,
-                    token_ids=update.token_ids[:count],
-                    logprobs=update.logprobs[:count],
-                    finish_reason=FINISH_REASON_STOP if stops.is_stopped else update.finish_reason,
-                    usage=usage,
-                    seed=queued.sampling.seed,
-                )
-                if response.finish_reason:
-                    break
-                yield response
+    async def tokenize(self, request: GenerateRequest) -> list[int]:
+        self.check_model(request.model)
+        work = self._tokenizing.submit(validation.tokenize, request, self.tokenizer, self.model.max_model_len)
+        return await asyncio.wrap_future(work)
+
+    async def prepare(self, call: Call, request: GenerateRequest, num_choices: int = 1) -> list[Generation]:
+        """Refuses a bad request, and starts nothing. Each choice has the seed after that of the one before."""
+        self.check_model(request.model)
+        if request.drafter not in ("", "off", *self.health.drafters) and self.health.drafters:
+            names = ", ".join(map(repr, sorted({*self.health.drafters, "off"})))
+            raise FieldError("drafter", f"drafter is {request.drafter[:200]!r}. Use one of {names}.")
+        first = await asyncio.wrap_future(
+            self._tokenizing.submit(validation.prepare, request, self.tokenizer, self.model.max_model_len, self.limits)
+        )
+        generations = []
+        for number in range(num_choices):
+            queued = QueuedRequest(request_id=call.id, trace_context=call.trace_context)
+            queued.MergeFrom(first)
+            queued.sampling.seed = (first.sampling.seed + number + 2**63) % 2**64 - 2**63
+            usage = Usage(num_prompt_tokens=first.num_prompt_tokens)
+            generations.append(Generation(request, queued, number, usage, texts=[] if call.keeps_text else None))
+        return generations
+
+    async def stream(self, call: Call, generation: Generation) -> AsyncGenerator[GenerateResponse]:
+        """Closing the generator cancels the request."""
+        reader = _Reader(self.tokenizer, generation)
+        call.generations.append(generation)
+        generation.submitted_at = time.monotonic()
+        self._metrics.submitted()
+        try:
+            async with aclosing(self._relay.updates(generation.queued)) as updates:
+                async for update in updates:
+                    response = reader.read(update)
+                    self._record(call, generation, update, response)
+                    if response.finish_reason:
+                        generation.outcome = "stop" if response.finish_reason == FINISH_REASON_STOP else "length"
+                        break
+                    yield response
+        except DraftlineError:
+            generation.outcome = "error"
+            raise
+        finally:
+            self._metrics.ended(call, generation)
         yield response  # after the work is cancelled: a client may be slow to take it
 
-    async def generate(self, request: GenerateRequest) -> GenerateResponse:
+    async def generate(self, call: Call, generation: Generation) -> GenerateResponse:
         whole, texts = GenerateResponse(), []
-        async with aclosing(self.stream(request)) as responses:
+        async with aclosing(self.stream(call, generation)) as responses:
             async for response in responses:
                 whole.MergeFrom(response)
                 texts.append(response.text)
         whole.text = "".join(texts)
         return whole
 
+    def _record(self, call: Call, generation: Generation, update: Update, response: GenerateResponse) -> None:
+        if generation.texts is not None:
+            generation.texts.append(response.text)
+        if not (count := len(response.token_ids)):
+            return
+        now = time.monotonic()
+        if generation.first_token_at:
+            self._metrics.inter_token_latency.observe(now - generation.last_token_at)
+        else:
+            generation.first_token_at, generation.queue_s = now, update.queue_ms / 1000
+            self._metrics.began(call, generation)
+        generation.last_token_at = now
+        self._metrics.advanced(count, update.num_kept, min(update.num_accepted, count))
 
-def _read(update: Update, detokenizer: Detokenizer, stops: StopStrings) -> tuple[str, int]:
-    """The text to send, and how many of the tokens count. They are read one at a time, as without drafts."""
-    has_stop_token = update.finish_reason == FINISH_REASON_STOP
-    text = ""
-    for count, token in enumerate(update.token_ids[:-1] if has_stop_token else update.token_ids, 1):
-        text += stops.add(detokenizer.add(token))
-        if stops.is_stopped:
-            return text, count
-    if update.finish_reason:
-        text += stops.add(detokenizer.flush()) + stops.flush()
-    return text, len(update.token_ids)
+
+class _Reader:
+    """Turns one request's updates into the pieces of its response, and keeps its usage."""
+
+    def __init__(self, tokenizer: Tokenizer, generation: Generation) -> None:
+        request, self._queued, self._usage = generation.request, generation.queued, generation.usage
+        # A plain prompt is continued, so its first word may need a space. A chat's reply starts afresh.
+        self._detokenizer = Detokenizer(tokenizer, [] if request.HasField("chat") else self._queued.token_ids)
+        self._stops = StopStrings(request.stop)
+        self._min_tokens = request.sampling.min_tokens
+        self._request_id, self._seed = self._queued.request_id, self._queued.sampling.seed
+
+    def read(self, update: Update) -> GenerateResponse:
+        usage, token_ids = self._usage, update.token_ids[:]
+        text, count = self._decode(token_ids, update.finish_reason)
+        is_first = not usage.num_output_tokens
+        if is_first:
+            usage.num_cached_tokens = update.num_cached_tokens
+        usage.num_output_tokens += count
+        usage.num_steps += bool(count)
+        if update.num_kept:
+            usage.num_kept += update.num_kept
+            usage.num_accepted += min(update.num_accepted, count)
+        response = GenerateResponse(
+            request_id=self._request_id,
+            text=text,
+            token_ids=token_ids[:count],
+            finish_reason=FINISH_REASON_STOP if self._stops.is_stopped else update.finish_reason,
+            usage=usage,
+            seed=self._seed,
+        )
+        if update.logprobs:
+            response.logprobs.extend(update.logprobs[:count])
+        if is_first and self._queued.sampling.HasField("prompt_logprobs"):
+            response.prompt_token_ids.extend(self._queued.token_ids[: usage.num_prompt_tokens])
+            response.prompt_logprobs.extend(update.prompt_logprobs)
+        return response
+
+    def _decode(self, token_ids: list[int], finish_reason: int) -> tuple[str, int]:
+        """The text to send, and how many of the tokens count. They are read one at a time, as without drafts."""
+        num_unstoppable = self._min_tokens - self._usage.num_output_tokens
+        text = ""
+        for count, token in enumerate(token_ids[:-1] if finish_reason == FINISH_REASON_STOP else token_ids, 1):
+            text += self._stops.add(self._detokenizer.add(token), may_stop=count > num_unstoppable)
+            if self._stops.is_stopped:
+                return text, count
+        if finish_reason:
+            text += self._stops.add(self._detokenizer.flush()) + self._stops.flush()
+        return text, len(token_ids)

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from draftline.gateway.tokenizer import Tokenizer
+from draftline.gateway.tokenizer import UNFINISHED, Tokenizer
 
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 _MAX_WINDOW = 32
 _MAX_CHARACTER_TOKENS = 4
 
@@ -21,7 +20,7 @@ class Detokenizer:
         self._tokenizer = tokenizer
         # All that matters of the context is that there is some: one token with whole characters stands for it.
         texts = (token for token in reversed(context) if tokenizer.has_text(token))
-        self._window = list(islice((token for token in texts if _UNFINISHED not in tokenizer.decode([token])), 1))
+        self._window = list(islice((token for token in texts if UNFINISHED not in tokenizer.decode([token])), 1))
         self._num_old = len(self._window)
         self._num_given = len(tokenizer.decode(self._window))  # characters
         self._held = ""
@@ -33,7 +32,7 @@ class Detokenizer:
         self._window.append(token_id)
         text = self._tokenizer.decode(self._window)
         is_full = len(self._window) > _MAX_WINDOW  # of bytes that make no character, or that never end with one
-        end = len(text.removesuffix(_UNFINISHED) if is_full else text.rstrip(_UNFINISHED))
+        end = len(text.removesuffix(UNFINISHED) if is_full else text.rstrip(UNFINISHED))
         new = text[self._num_given : end]
         self._num_given += len(new)
         self._held = text[self._num_given :]
@@ -56,10 +55,14 @@ class StopStrings:
         self._held = ""
         self.is_stopped = False
 
-    def add(self, text: str) -> str:
-        text = self._held + text
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+    def add(self, text: str, may_stop: bool = True) -> str:
+        """Without `may_stop`, a stop string that this text completes is ordinary text."""
+        if not self._stops:
+            return text
+        num_old, text = len(self._held), self._held + text
+        matches = ((stop, text.find(stop, max(0, num_old - len(stop) + 1))) for stop in self._stops)
+        found = [(start + len(stop), start) for stop, start in matches if start >= 0]
+        if found and may_stop:
             self.is_stopped, self._held = True, ""
             return text[: min(found)[1]]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))

@@ -1,10 +1,23 @@
 """Turns a request's input into token ids, with the model's own tokenizer and chat template."""
 
+import inspect
+import re
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
 from jinja2 import TemplateSyntaxError
 
 from draftline.checkpoint import Checkpoint
 from draftline.errors import DraftlineError, brief
 from draftline_proto.v1.generation_pb2 import Chat, ChatMessage
+
+UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+
+# Byte-level vocabularies write a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + number): byte for number, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -14,11 +27,16 @@ class Tokenizer:
         special = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         # Models pad their tables past the tokenizer's ids. Those ids, like special tokens, have no text.
         self._text_ids = frozenset(vocab.values()) - special - set(tokenizer.all_special_ids)
+        self._spellings: dict[int, bytes] = {}
+        self._anchor = self._encode("a", add_special_tokens=False)
+        # transformers would take these for its own arguments: `chat_template` would replace the template.
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "messages"}
+        self._reserved -= {"add_generation_prompt", "continue_final_message"}
         self.max_token_chars: int = max(map(len, vocab))
         self.vocab_size: int = checkpoint.config.vocab_size
         self.has_chat_template = bool(tokenizer.chat_template)
         try:
-            self.encode_chat(Chat(messages=[ChatMessage(role="user", content="?")]))
+            self.render_chat(Chat(messages=[ChatMessage(role="user", content="?")]))
         except DraftlineError as error:  # which may also be the template's right answer to this one conversation
             if isinstance(error.__cause__, TemplateSyntaxError):
                 raise checkpoint.broken("the chat template", error.__cause__) from error
@@ -28,22 +46,29 @@ class Tokenizer:
         ids = {id_ for source in sources for id_ in (source if isinstance(source, list) else [source])}
         self.eos_token_ids: list[int] = sorted(id_ for id_ in ids if isinstance(id_, int) and id_ >= 0)
 
-    def encode(self, text: str) -> list[int]:
-        """Adds the tokenizer's special tokens, but no second BOS to a text that begins with one."""
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """A text that begins with BOS gets no second one."""
         bos = self._tokenizer.bos_token
-        return self._encode(text, add_special_tokens=not (bos and text.startswith(bos)))
+        return self._encode(text, add_special_tokens and not (bos and text.startswith(bos)))
 
-    def encode_chat(self, chat: Chat) -> list[int]:
+    def render_chat(self, chat: Chat) -> str:
+        """With its special tokens in place."""
         if not self.has_chat_template:
             raise DraftlineError("This model has no chat template. Send a plain prompt and not messages.")
-        messages = [{"role": message.role, "content": message.content} for message in chat.messages]
+        if names := self._reserved.intersection(chat.template_kwargs):
+            raise DraftlineError(f"The chat template's arguments can't set {min(names)}. Leave it out.")
+        messages = [
+            {"role": each.role, "content": each.content} | ({"name": each.name} if each.name else {})
+            for each in chat.messages
+        ]
         try:
-            text = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            variables = _with_integers(MessageToDict(chat.template_kwargs))
+            variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+            return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
         except Exception as error:  # a template is a program, and can fail in any way
             raise DraftlineError(
                 f"The model's chat template refused the messages: {brief(error)}. Check their roles and order."
             ) from error
-        return self._encode(text, add_special_tokens=False)  # the template has placed them
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
@@ -53,3 +78,30 @@ class Tokenizer:
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
+
+    def names(self, token_ids: list[int]) -> list[str]:
+        """As the vocabulary lists them."""
+        return list(self._tokenizer.convert_ids_to_tokens(token_ids))
+
+    def spell(self, token_id: int) -> bytes:
+        """One token as it reads within a text, be it a special one or only a part of a character."""
+        if token_id not in self._spellings:
+            # After another token, since decoders drop a leading space.
+            text = self.decode([*self._anchor, token_id]).removeprefix(self.decode(self._anchor))
+            piece = self._tokenizer.convert_ids_to_tokens(token_id) if UNFINISHED in text else ""
+            if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+                self._spellings[token_id] = bytes.fromhex(piece[3:5])
+            elif piece and _BYTE_OF.keys() >= set(piece):
+                self._spellings[token_id] = bytes(_BYTE_OF[char] for char in piece)
+            else:
+                self._spellings[token_id] = text.encode()
+        return self._spellings[token_id]
+
+
+def _with_integers(value: Any) -> Any:
+    """A protobuf Struct has only floats, and a template would print 512 as 512.0."""
+    if isinstance(value, dict):
+        return {key: _with_integers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_integers(each) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

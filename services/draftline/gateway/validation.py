@@ -1,17 +1,19 @@
 """Checks a request and turns it into tokens, so that nothing past the gateway meets a bad one."""
 
+import hashlib
 import secrets
 from collections.abc import Iterable
 
 from draftline.errors import DraftlineError
+from draftline.gateway.limits import Limits
 from draftline.gateway.tokenizer import Tokenizer
 from draftline_proto.v1.common_pb2 import Sampling
 from draftline_proto.v1.generation_pb2 import GenerateRequest
 from draftline_proto.v1.queue_pb2 import QueuedRequest
 
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARS = 1024
 MAX_BIASES = 1024  # they are applied in every step, which the whole batch waits for
+_MAX_STOP_TOKENS = 1024  # and so are these, under min_tokens
+_MAX_NAME_CHARS = 1024
 
 _RANGES = {
     "temperature": (0, 100),
@@ -21,21 +23,27 @@ _RANGES = {
     "frequency_penalty": (-2, 2),
     "presence_penalty": (-2, 2),
     "logprobs": (0, 20),
+    "prompt_logprobs": (0, 20),
+    "min_tokens": (0, 2**31 - 1),
 }
 
 
-def prepare(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) -> QueuedRequest:
-    _check_sampling(request.sampling, tokenizer.vocab_size)
-    _check_ids("stop_token_ids", request.stop_token_ids, tokenizer.vocab_size)
-    has_limit = request.HasField("max_tokens")
-    if has_limit and request.max_tokens < 1:
-        raise DraftlineError(f"max_tokens is {request.max_tokens}. It must be at least 1.")
-    if len(request.stop) > MAX_STOP_STRINGS or not all(0 < len(stop) <= MAX_STOP_CHARS for stop in request.stop):
-        raise DraftlineError(
-            f"stop may hold up to {MAX_STOP_STRINGS} strings, each of 1 to {MAX_STOP_CHARS} characters."
-        )
+class FieldError(DraftlineError):
+    """A refusal that one field of the request caused."""
 
-    token_ids = _tokenize(request, tokenizer, max_model_len)
+    def __init__(self, field: str, message: str, code: str = "INVALID_ARGUMENT") -> None:
+        super().__init__(message, code)
+        self.field = field
+
+
+def prepare(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int, limits: Limits) -> QueuedRequest:
+    check_sampling(request.sampling, tokenizer.vocab_size)
+    _check_ending(request, tokenizer.vocab_size, limits)
+    if len(request.drafter) > _MAX_NAME_CHARS:
+        raise FieldError("drafter", 'drafter is too long. Give a name as it was given to --draft, or "off".')
+
+    token_ids = _prompt_tokens(request, tokenizer, max_model_len)
+    has_limit = request.HasField("max_tokens")
     queued = QueuedRequest(
         token_ids=token_ids,
         num_prompt_tokens=len(token_ids),
@@ -43,62 +51,103 @@ def prepare(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) 
         max_length=min(max_model_len, len(token_ids) + request.max_tokens) if has_limit else max_model_len,
         is_open_ended=not has_limit,
         stop_token_ids={*request.stop_token_ids, *(() if request.ignore_eos else tokenizer.eos_token_ids)},
+        # A salt is a secret, which Redis and the workers needn't see.
+        cache_salt=hashlib.sha256(request.cache_salt.encode()).digest() if request.cache_salt else b"",
+        drafter=request.drafter,
     )
     if not queued.sampling.HasField("seed"):
         queued.sampling.seed = secrets.randbits(63)
     return queued
 
 
-def _tokenize(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
-    def too_long(size: str) -> DraftlineError:
-        return DraftlineError(
-            f"Prompt has {size} but the limit is {max_model_len} tokens, output included. "
-            "Shorten it, or raise --max-model-len if that is below the model's own limit."
+def tokenize(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
+    """Tokenizing megabytes takes seconds, so what can't possibly fit is refused before."""
+
+    def check_chars(num_chars: int) -> None:
+        if num_chars > max_model_len * tokenizer.max_token_chars:
+            raise _too_long(request, f"{num_chars} characters", max_model_len)
+
+    if request.HasField("prompt_token_ids"):
+        return list(request.prompt_token_ids.ids)
+    if not request.HasField("chat"):
+        check_chars(len(request.prompt))
+        return tokenizer.encode(
+            request.prompt, request.add_special_tokens or not request.HasField("add_special_tokens")
         )
 
-    kind = request.WhichOneof("input")
     messages = request.chat.messages
-    num_chars = len(request.prompt) + sum(len(message.content) for message in messages)
-    if not num_chars and not request.prompt_token_ids.ids:
-        raise DraftlineError("Prompt is empty. Give some text, messages or token ids.")
-    # Tokenizing megabytes takes seconds, so what can't possibly fit is refused before.
-    if num_chars + sum(len(message.role) for message in messages) > max_model_len * tokenizer.max_token_chars:
-        raise too_long(f"{num_chars} characters")
     if len(messages) > max_model_len:
-        raise too_long(f"{len(messages)} messages")
+        raise _too_long(request, f"{len(messages)} messages", max_model_len)
     if not all(message.role for message in messages):
-        raise DraftlineError('A message has no role. Give each one, such as "user".')
+        raise FieldError("messages", 'A message has no role. Give each one, such as "user".')
+    check_chars(sum(len(each.role) + len(each.name) + len(each.content) for each in messages))
+    text = tokenizer.render_chat(request.chat)
+    check_chars(len(text))
+    return tokenizer.encode(text, add_special_tokens=False)  # the template has placed them
 
-    if kind == "prompt":
-        token_ids = tokenizer.encode(request.prompt)
-    elif kind == "chat":
-        token_ids = tokenizer.encode_chat(request.chat)
-    else:
-        token_ids = list(request.prompt_token_ids.ids)
+
+def _prompt_tokens(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
+    field = _input_field(request)
+    if not (request.prompt or request.prompt_token_ids.ids or any(each.content for each in request.chat.messages)):
+        raise FieldError(field, "Prompt is empty. Give some text, messages or token ids.")
+    token_ids = tokenize(request, tokenizer, max_model_len)
     if not token_ids:
-        raise DraftlineError("Prompt is empty once tokenized. Give some text.")
+        raise FieldError(field, "Prompt is empty once tokenized. Give some text.")
     if len(token_ids) >= max_model_len:
-        raise too_long(f"{len(token_ids)} tokens")
-    _check_ids("Prompt", token_ids, tokenizer.vocab_size)
+        raise _too_long(request, f"{len(token_ids)} tokens", max_model_len)
+    _check_ids(field, token_ids, tokenizer.vocab_size, "Prompt")
     return token_ids
 
 
-def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
+def _input_field(request: GenerateRequest) -> str:
+    return "messages" if request.HasField("chat") else "prompt"
+
+
+def _too_long(request: GenerateRequest, size: str, max_model_len: int) -> FieldError:
+    return FieldError(
+        _input_field(request),
+        f"Prompt has {size} but the limit is {max_model_len} tokens, output included. "
+        "Shorten it, or raise --max-model-len if that is below the model's own limit.",
+    )
+
+
+def _check_ending(request: GenerateRequest, vocab_size: int, limits: Limits) -> None:
+    if len(request.stop_token_ids) > _MAX_STOP_TOKENS:
+        raise FieldError("stop_token_ids", f"stop_token_ids may hold up to {_MAX_STOP_TOKENS} ids.")
+    _check_ids("stop_token_ids", request.stop_token_ids, vocab_size)
+    if request.HasField("max_tokens"):
+        if request.max_tokens < 1:
+            raise FieldError("max_tokens", f"max_tokens is {request.max_tokens}. It must be at least 1.")
+        if (least := request.sampling.min_tokens) > request.max_tokens:
+            raise FieldError("min_tokens", f"min_tokens is {least}. It must be at most max_tokens.")
+    stops, max_chars = request.stop, limits.max_stop_chars
+    if len(stops) > limits.max_stop_strings or not all(0 < len(stop) <= max_chars for stop in stops):
+        raise FieldError(
+            "stop",
+            f"stop may hold up to {limits.max_stop_strings} strings, each of 1 to {max_chars} characters. "
+            "--max-stop-strings and --max-stop-chars raise that.",
+        )
+
+
+def check_sampling(sampling: Sampling, vocab_size: int) -> None:
     # Written so that NaN fails each comparison.
     for field, value in sampling.ListFields():
         if (bounds := _RANGES.get(field.name)) and not bounds[0] <= value <= bounds[1]:
-            raise DraftlineError(f"{field.name} is {value}. It must be from {bounds[0]} to {bounds[1]}.")
+            raise FieldError(field.name, f"{field.name} is {value}. It must be from {bounds[0]} to {bounds[1]}.")
     if sampling.HasField("top_p") and not 0 < sampling.top_p <= 1:
-        raise DraftlineError(f"top_p is {sampling.top_p}. It must be above 0 and at most 1.")
-    if len(sampling.logit_bias) > MAX_BIASES:
-        raise DraftlineError(f"logit_bias has {len(sampling.logit_bias)} entries. Give at most {MAX_BIASES}.")
-    _check_ids("logit_bias", sampling.logit_bias, vocab_size)
-    for token_id, bias in sampling.logit_bias.items():
+        raise FieldError("top_p", f"top_p is {sampling.top_p}. It must be above 0 and at most 1.")
+    biases = sampling.logit_bias
+    if len(biases) > MAX_BIASES:
+        raise FieldError("logit_bias", f"logit_bias has {len(biases)} entries. Give at most {MAX_BIASES}.")
+    _check_ids("logit_bias", biases, vocab_size)
+    for token_id, bias in biases.items():
         if not -100 <= bias <= 100:
-            raise DraftlineError(f"logit_bias for token {token_id} is {bias}. It must be from -100 to 100.")
+            raise FieldError("logit_bias", f"logit_bias for token {token_id} is {bias}. It must be from -100 to 100.")
 
 
-def _check_ids(where: str, token_ids: Iterable[int], vocab_size: int) -> None:
+def _check_ids(field: str, token_ids: Iterable[int], vocab_size: int, subject: str = "") -> None:
     for token_id in token_ids:
         if not 0 <= token_id < vocab_size:
-            raise DraftlineError(f"{where} has the token id {token_id}. Ids must be from 0 to {vocab_size - 1}.")
+            raise FieldError(
+                field, f"{subject or field} has the token id {token_id}. Ids must be from 0 to {vocab_size - 1}."
+            )

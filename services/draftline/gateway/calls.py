@@ -1,0 +1,97 @@
+"""What surrounds each call, over gRPC and HTTP alike: the key, the deadline, and the account of how it went."""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import time
+from collections.abc import AsyncIterator, Mapping
+
+from draftline.errors import DraftlineError
+from draftline.gateway.call import Call
+from draftline.gateway.limits import Limits
+from draftline.gateway.metrics import GatewayMetrics
+from draftline.gateway.tracing import CallTracer
+from draftline.telemetry.logs import request_fields
+
+log = logging.getLogger(__name__)
+
+
+class Calls:
+    def __init__(self, api_key: str | None, limits: Limits, metrics: GatewayMetrics, tracer: CallTracer) -> None:
+        self._api_key = api_key
+        self._limits = limits
+        self._metrics = metrics
+        self._tracer = tracer
+        self._open: set[Call] = set()
+
+    def authenticate(self, headers: Mapping[str, str]) -> None:
+        if self._api_key is None:
+            return
+        scheme, _, key = headers.get("authorization", "").strip().partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.strip().encode(), self._api_key.encode()):
+            raise DraftlineError(
+                f"The API key is {'wrong' if scheme else 'missing'}. "
+                "Send the server's, as in `Authorization: Bearer KEY`.",
+                "UNAUTHENTICATED",
+            )
+
+    @contextlib.asynccontextmanager
+    async def serving(self, call: Call) -> AsyncIterator[None]:
+        """The block should hold the writing too, so that the deadline also ends a call whose client doesn't read.
+
+        Every failure comes out as a DraftlineError.
+        """
+        code, span = "CANCELLED", None
+        try:
+            self.authenticate(call.headers)
+            span = self._tracer.start(call)
+            self._open.add(call)
+            async with asyncio.timeout(self._limits.request_timeout) as call.deadline:
+                yield
+            code = "OK"
+        except Exception as raised:
+            error = self._explain(call, raised)
+            code = error.code
+            raise error from None
+        finally:
+            call.deadline = None
+            self._open.discard(call)
+            self._metrics.call_ended(call, code)
+            self._tracer.end(span, call, code)
+            _log_end(call, code)
+
+    def interrupt_all(self, error: DraftlineError) -> None:
+        for call in self._open:
+            call.interrupt(error)
+
+    def _explain(self, call: Call, error: Exception) -> DraftlineError:
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, DraftlineError):
+            return error
+        if isinstance(error, TimeoutError):
+            return call.interruption or self._limits.timed_out()
+        log.error("Request %s failed", call.id, exc_info=error, extra=request_fields(call.id, call.trace_context))
+        return DraftlineError(f"The gateway failed. Its log has the cause, under request {call.id}.", "INTERNAL")
+
+
+def _log_end(call: Call, code: str) -> None:
+    """With the code and not the message, which may quote the request."""
+    level = logging.WARNING if code == "INTERNAL" else logging.INFO
+    if not log.isEnabledFor(level):
+        return
+    elapsed_s = time.monotonic() - call.started_at
+    num_prompt = sum(each.usage.num_prompt_tokens for each in call.generations)
+    num_output = sum(each.usage.num_output_tokens for each in call.generations)
+    fields = request_fields(
+        call.id,
+        call.trace_context,
+        protocol=call.protocol,
+        code=code,
+        duration_s=round(elapsed_s, 4),
+        num_prompt_tokens=num_prompt,
+        num_output_tokens=num_output,
+    )
+    message = "Request %s: %s after %.2f s, %d tokens in and %d out"
+    log.log(level, message, call.id, code, elapsed_s, num_prompt, num_output, extra=fields)

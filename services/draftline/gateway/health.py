@@ -1,0 +1,59 @@
+"""Whether a request can be served. It is polled, so that probes and scrapes never wait for Redis or load it."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from draftline.errors import DraftlineError
+from draftline.gateway.queue import GatewayQueue
+from draftline_proto.v1.status_pb2 import LANE_STATE_DRAINING, LANE_STATE_SERVING, QueueStatus
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.25
+_TIMEOUT_S = 3.0
+_NO_QUEUE = "The queue doesn't answer. Check Redis."  # strangers may read this, so it doesn't say where
+_NO_LANE = "No lane serves this model. Check its schedulers and verifiers."
+
+
+class Health:
+    def __init__(self, queue: GatewayQueue) -> None:
+        self._queue = queue
+        self.status = QueueStatus()  # empty while the queue is away
+        self.is_queue_away = False
+        self.drafters: set[str] = set()  # all that a lane has ever named: losing one mustn't fail requests
+
+    @property
+    def problem(self) -> str | None:
+        if self.is_queue_away:
+            return _NO_QUEUE
+        can_serve = any(lane.state in (LANE_STATE_SERVING, LANE_STATE_DRAINING) for lane in self.status.lanes)
+        return None if can_serve or not self.status.lanes else _NO_LANE
+
+    async def refresh(self) -> QueueStatus:
+        try:
+            async with asyncio.timeout(_TIMEOUT_S):
+                await self._queue.keep_alive([])
+                self.is_queue_away = False
+        except (DraftlineError, TimeoutError) as error:
+            self.status, self.is_queue_away = QueueStatus(), True
+            raise DraftlineError(str(error) or _NO_QUEUE, "UNAVAILABLE") from None
+        self.drafters.update(name for lane in self.status.lanes for name in lane.drafters)
+        return self.status
+
+    async def check(self) -> bool:
+        try:
+            await self.refresh()
+        except DraftlineError:
+            return False
+        return self.problem is None
+
+    async def run(self, report: Callable[[bool], Awaitable[None]]) -> None:
+        """Until it is cancelled."""
+        last = self.problem
+        while True:
+            await asyncio.sleep(_POLL_S)
+            await report(await self.check())
+            if self.problem != last:
+                last = self.problem
+                log.log(logging.WARNING if last else logging.INFO, "%s", last or "Requests can be served.")

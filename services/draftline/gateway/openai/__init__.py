@@ -1,0 +1,1 @@
+"""The OpenAI API over HTTP, with the additions of vLLM, as a thin layer over the gateway."""

@@ -1,0 +1,170 @@
+"""One call to /v1/completions or /v1/chat/completions, from its body to its last byte."""
+
+import asyncio
+import time
+from contextlib import aclosing
+
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from draftline.errors import DraftlineError
+from draftline.gateway.call import Call, Operation
+from draftline.gateway.calls import Calls
+from draftline.gateway.generation import Gateway
+from draftline.gateway.openai import wire
+from draftline.gateway.openai.bodies import ChatBody, CompletionBody, GenerationBody
+from draftline.gateway.openai.choices import ChatChoice, Choice, Json, TextChoice
+from draftline_proto.v1.common_pb2 import Sampling
+from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse
+
+# A stream's status line waits this long for the first token, so that a refusal by the queue or a lane gets its own.
+_HEADERS_WAIT_S = 1.0
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
+]
+_MANY_LOGPROBS = 64
+_LARGE_BODY_BYTES = 1 << 16
+
+
+class Completion(Response):
+    """It does the work as it is sent. Starlette's own responses would miss a client that leaves before them."""
+
+    def __init__(self, gateway: Gateway, calls: Calls, defaults: Sampling, operation: Operation) -> None:
+        self.background = None
+        self._gateway = gateway
+        self._calls = calls
+        self._defaults = defaults
+        self._operation = operation
+        self._is_chat = operation == "chat"
+        self._is_streaming = False  # the status line is out
+        self._owes_prompt = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        self._call, self._send = Call("http", self._operation, request.headers), send
+        response = None
+        try:
+            async with self._calls.serving(self._call), asyncio.TaskGroup() as tasks:
+                raw = await wire.read_body(request, self._gateway.limits)
+                watching = tasks.create_task(self._watch_client(receive))
+                response = await self._answer(raw)
+                watching.cancel()
+        except DraftlineError as error:
+            if self._is_streaming:
+                await self._write(wire.event(wire.error_body(error)))
+            else:
+                response = wire.error_response(error)
+        if response:
+            response.headers["x-request-id"] = self._call.id
+            await response(scope, receive, send)
+        else:
+            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+
+    async def _watch_client(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        raise wire.client_left()
+
+    async def _answer(self, raw: bytes) -> Response | None:
+        """None if it was streamed."""
+        body, choices = await self._prepare(raw)
+        envelope = {
+            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{self._call.id}",
+            "object": ("chat.completion" + ".chunk" * body.stream) if self._is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": self._gateway.model.name,
+        }
+        self._owes_prompt = self._is_chat and body.return_token_ids
+        if body.stream:
+            await self._stream_all(body, choices, envelope)
+            return None
+        async with asyncio.TaskGroup() as tasks:
+            wholes = [tasks.create_task(self._whole(choice)) for choice in choices]
+        content = envelope | {"choices": [each.result() for each in wholes], "usage": _usage(body, choices)}
+        return wire.json_response(self._with_prompt(content, choices[0]))
+
+    async def _prepare(self, raw: bytes) -> tuple[GenerationBody, list[Choice]]:
+        """All prompts are checked before any runs."""
+        gateway, kind = self._gateway, ChatChoice if self._is_chat else TextChoice
+
+        def read() -> tuple[GenerationBody, list[GenerateRequest]]:
+            body = (ChatBody if self._is_chat else CompletionBody).parse(raw)
+            return body, body.requests(self._defaults, gateway.limits.max_choices)
+
+        body, requests = await asyncio.to_thread(read) if len(raw) > _LARGE_BODY_BYTES else read()
+        generations = [each for request in requests for each in await gateway.prepare(self._call, request, body.n)]
+        return body, [kind(index, each, body, gateway.tokenizer) for index, each in enumerate(generations)]
+
+    async def _whole(self, choice: Choice) -> Json:
+        return await _render(choice, await self._gateway.generate(self._call, choice.generation))
+
+    async def _stream_all(self, body: GenerationBody, choices: list[Choice], envelope: Json) -> None:
+        options = body.stream_options
+        async with asyncio.TaskGroup() as tasks:
+            opening = tasks.create_task(self._open_stream_in_time())
+            async with asyncio.TaskGroup() as streams:
+                for choice in choices:
+                    streams.create_task(self._stream(body, choice, envelope))
+            opening.cancel()
+        if options.include_usage:
+            await self._write(wire.event(envelope | {"choices": [], "usage": _usage(body, choices)}))
+
+    async def _stream(self, body: GenerationBody, choice: Choice, envelope: Json) -> None:
+        has_usage = body.stream_options.continuous_usage_stats
+        async with aclosing(self._gateway.stream(self._call, choice.generation)) as pieces:
+            async for piece in pieces:
+                chunk = envelope | {"choices": [await _render(choice, piece)]}
+                if has_usage:
+                    chunk["usage"] = _usage(body, [choice], is_total=False)
+                if not self._is_streaming:
+                    await self._open_stream()
+                await self._write(wire.event(self._with_prompt(chunk, choice)))
+
+    async def _open_stream_in_time(self) -> None:
+        await asyncio.sleep(_HEADERS_WAIT_S)
+        while self._gateway.health.is_queue_away:  # noqa: ASYNC110 - it is polled too
+            await asyncio.sleep(_HEADERS_WAIT_S)
+        if not self._is_streaming:
+            await self._open_stream()
+
+    async def _open_stream(self) -> None:
+        self._is_streaming = True
+        headers = [*_STREAM_HEADERS, (b"x-request-id", self._call.id.encode())]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    def _with_prompt(self, content: Json, choice: Choice) -> Json:
+        if self._owes_prompt:
+            self._owes_prompt = False
+            content["prompt_token_ids"] = choice.prompt_token_ids
+        return content
+
+
+async def _render(choice: Choice, piece: GenerateResponse) -> Json:
+    if len(piece.logprobs) + len(piece.prompt_logprobs) > _MANY_LOGPROBS:
+        return await asyncio.to_thread(choice.render, piece)  # so that it holds up no stream
+    return choice.render(piece)
+
+
+def _usage(body: GenerationBody, choices: list[Choice], is_total: bool = True) -> Json:
+    """In a total, a prompt counts once however many choices it has."""
+    prompts = [each.generation.usage for each in choices if each.generation.number == 0 or not is_total]
+    is_echo_only = isinstance(body, CompletionBody) and body.is_echo_only
+    outputs = [] if is_echo_only else [each.generation.usage for each in choices]
+    num_prompt = sum(usage.num_prompt_tokens for usage in prompts)
+    num_output = sum(usage.num_output_tokens for usage in outputs)
+    num_accepted = sum(usage.num_accepted for usage in outputs)
+    return {
+        "prompt_tokens": num_prompt,
+        "completion_tokens": num_output,
+        "total_tokens": num_prompt + num_output,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.num_cached_tokens for usage in prompts)},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": num_accepted,
+            "rejected_prediction_tokens": sum(usage.num_kept for usage in outputs) - num_accepted,
+        },
+    }

@@ -1,0 +1,111 @@
+"""OpenTelemetry, as the standard variables ask for it. Without them the SDK isn't even imported."""
+
+import asyncio
+import contextlib
+import importlib
+import os
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, Literal
+
+from opentelemetry.metrics import Meter
+from opentelemetry.trace import Tracer
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from draftline import __version__
+from draftline.errors import DraftlineError, brief
+
+PROPAGATOR = TraceContextTextMapPropagator()
+
+_Signal = Literal["TRACES", "METRICS"]
+_PACKAGES = {"grpc": "grpc", "http/protobuf": "http"}
+_EXPORTERS = {"TRACES": ("trace_exporter", "OTLPSpanExporter"), "METRICS": ("metric_exporter", "OTLPMetricExporter")}
+_FLUSH_S = 2.0
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(f"OTEL_{name}", "").strip()
+
+
+def otlp_protocol(signal: _Signal) -> str | None:
+    """None if the signal isn't to be exported."""
+    endpoint = _variable(f"EXPORTER_OTLP_{signal}_ENDPOINT") or _variable("EXPORTER_OTLP_ENDPOINT")
+    exporter = _variable(f"{signal}_EXPORTER").lower() or ("otlp" if endpoint else "none")
+    if exporter == "none" or _variable("SDK_DISABLED").lower() == "true":
+        return None
+    if exporter != "otlp":
+        raise DraftlineError(f"OTEL_{signal}_EXPORTER is {exporter!r}. Use otlp or none.")
+    protocol = _variable(f"EXPORTER_OTLP_{signal}_PROTOCOL") or _variable("EXPORTER_OTLP_PROTOCOL")
+    if protocol and protocol not in _PACKAGES:
+        raise DraftlineError(f"The OTLP protocol is {protocol!r}. Set it to grpc or http/protobuf.")
+    return protocol or ("http/protobuf" if ":4318" in endpoint or "/v1/" in endpoint else "grpc")
+
+
+@contextlib.asynccontextmanager
+async def open_tracer(service: str, num_links: int | None = None) -> AsyncIterator[Tracer | None]:
+    """With `num_links` it is a lane's, which records every span that it is asked for.
+
+    Lanes follow the gateway's decisions. A stock sampler would judge a step anew, since it ignores links.
+    """
+    if not (protocol := otlp_protocol("TRACES")):
+        yield None
+        return
+    from opentelemetry.sdk.trace import SpanLimits, TracerProvider, sampling
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    with _explaining():
+        provider = TracerProvider(
+            sampler=sampling.ALWAYS_ON if num_links else None,
+            resource=_resource(service),
+            shutdown_on_exit=False,
+            span_limits=SpanLimits(max_links=num_links),
+        )
+        provider.add_span_processor(BatchSpanProcessor(_exporter("TRACES", protocol)))
+    try:
+        yield provider.get_tracer("draftline", __version__)
+    finally:
+        await _briefly(provider.shutdown)
+
+
+@contextlib.asynccontextmanager
+async def open_meter(service: str) -> AsyncIterator[Meter | None]:
+    if not (protocol := otlp_protocol("METRICS")):
+        yield None
+        return
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+
+    with _explaining():
+        reader = PeriodicExportingMetricReader(_exporter("METRICS", protocol))
+        provider = MeterProvider([reader], _resource(service), shutdown_on_exit=False)
+    try:
+        yield provider.get_meter("draftline", __version__)
+    finally:
+        await _briefly(provider.shutdown)
+
+
+def _exporter(signal: _Signal, protocol: str) -> Any:
+    module, name = _EXPORTERS[signal]
+    return getattr(importlib.import_module(f"opentelemetry.exporter.otlp.proto.{_PACKAGES[protocol]}.{module}"), name)()
+
+
+def _resource(service: str) -> Any:
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+
+    ours = Resource.create({"service.name": service, "service.version": __version__})
+    return ours.merge(OTELResourceDetector().detect())  # the variables win
+
+
+@contextlib.contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the SDK raises many kinds for a bad value
+        raise DraftlineError(f"Can't set up OpenTelemetry: {brief(error)}. Check the OTEL_ variables.") from error
+
+
+async def _briefly(shut_down: Callable[[], object]) -> None:
+    """Sends what is left. A dead collector would be tried for half a minute, and isn't waited for."""
+    thread = threading.Thread(target=shut_down, name="otel-flush", daemon=True)
+    thread.start()
+    await asyncio.to_thread(thread.join, _FLUSH_S)
