@@ -54,3 +54,8 @@ def cpu_name() -> str:
     numbers = [facts[key] for key in ("cpu family", "model", "CPU implementer", "CPU part") if key in facts]
     name = facts.get("model name") or platform.processor() or platform.machine()
     return f"{name} {'/'.join(numbers)}".strip()
+
+
+def hardware_id() -> str:
+    """The same in all containers of one machine, which their host names aren't."""
+    return _read(Path("/proc/sys/kernel/random/boot_id")).strip() or platform.node()

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from draftline.checkpoint import Checkpoint
 from draftline.cli import workers
 from draftline.cli.settings import Settings
 from draftline.costs import plot
 from draftline.costs.profiler import PROFILE, is_steady, profile_drafter, profile_verifier
 from draftline.costs.table import Table, write_tables
+from draftline.drafter.family import Family
 from draftline.drafter.timer import FamilyTimer
 from draftline.errors import DraftlineError
 from draftline.verifier.timer import EngineTimer
@@ -45,19 +47,30 @@ def _progress(label: str, runs: Sequence[tuple[int, ...]]) -> Iterable[tuple[int
 def _profile(settings: Settings) -> None:
     target = workers.find_target(settings)
     drafts = workers.find_drafts(target, settings.drafts_in_use)
-    engine = workers.load_engine(target, settings)
-    verify = profile_verifier(EngineTimer(engine), PROFILE, functools.partial(_progress, target.name))
-    del engine
-    tables: list[Table] = [verify]
-    for name, draft in drafts.items():
-        with FamilyTimer(workers.load_family(target, draft, settings)) as timer:
-            tables.append(profile_drafter(timer, PROFILE, functools.partial(_progress, name)))
+    tables: list[Table] = []
+    if settings.role != "drafter":
+        tables += _profile_verifier(target, settings)
+    if settings.role != "verifier":
+        tables += [_profile_family(workers.load_family(target, draft, settings)) for draft in drafts.values()]
+    if not tables:
+        raise DraftlineError("--role drafter has nothing to profile. Give --draft suffix or a draft model.")
 
-    if not is_steady(verify):
-        log.warning("The timings vary widely. Profile again when nothing else is running.")
     write_tables(settings.out, tables)
     if settings.plot:
         plot.plot_tables(tables, settings.plot)
-    attention = f"{verify.attention_tile} rows" if verify.attention_tile else "none found"
-    print(f"One row: {verify.points[0].ms:.1f} ms. Row tile: {verify.row_tile} rows. Attention tile: {attention}.")
     print(f"Wrote {settings.out}" + (f" and {settings.plot}" if settings.plot else ""))
+
+
+def _profile_verifier(target: Checkpoint, settings: Settings) -> list[Table]:
+    engine = workers.load_engine(target, settings)
+    table = profile_verifier(EngineTimer(engine), PROFILE, functools.partial(_progress, target.name))
+    if not is_steady(table):
+        log.warning("The timings vary widely. Profile again when nothing else is running.")
+    attention = f"{table.attention_tile} rows" if table.attention_tile else "none found"
+    print(f"One row: {table.points[0].ms:.1f} ms. Row tile: {table.row_tile} rows. Attention tile: {attention}.")
+    return [table]
+
+
+def _profile_family(family: Family) -> Table:
+    with FamilyTimer(family) as timer:
+        return profile_drafter(timer, PROFILE, functools.partial(_progress, family.spec().name))

@@ -33,14 +33,17 @@ _DRAFTER_MEMORY_SHARE = 0.2
 DraftModels = dict[str, Checkpoint | None]  # by --draft; None is the suffix drafter
 
 
-def find_model(name: str, is_dummy: bool = False) -> Checkpoint:
-    checkpoint = Checkpoint.find(name, is_dummy)
+def find_model(name: str, is_dummy: bool = False, revision: str | None = None) -> Checkpoint:
+    checkpoint = Checkpoint.find(name, is_dummy, revision)
     check_supported(checkpoint)
     return checkpoint
 
 
 def find_target(settings: Settings) -> Checkpoint:
-    return find_model(settings.model, settings.load_format == "dummy")
+    if settings.engine_arg:
+        key = settings.engine_arg[0].partition("=")[0]
+        raise DraftlineError(f"The torch engine has no argument {key!r}: it takes none. Remove --engine-arg.")
+    return find_model(settings.model, settings.load_format == "dummy", settings.revision)
 
 
 def find_drafts(target: Checkpoint, specs: list[str]) -> DraftModels:
@@ -62,6 +65,7 @@ def _load(checkpoint: Checkpoint, settings: Settings, memory_share: float, may_q
         max_model_len=settings.max_model_len,
         max_num_seqs=settings.max_num_seqs,
         kv_cache_tokens=settings.kv_cache_tokens,
+        has_prefix_cache=not settings.no_prefix_cache,
         may_quantize=may_quantize,
     )
     return load_model(checkpoint, options, memory_share)

@@ -37,10 +37,19 @@ class DraftModel:
 
     def spec(self) -> DrafterSpec:
         identity = self._loaded.identity
-        return DrafterSpec(name=identity.model, identity=identity, max_depth=MAX_DEPTH, max_model_len=self._max_length)
+        return DrafterSpec(
+            name=identity.model,
+            identity=identity,
+            max_depth=MAX_DEPTH,
+            max_model_len=self._max_length,
+            hardware_id=self._loaded.model.backend.hardware_id,
+        )
 
     def release(self, sequence_id: int) -> None:
         self._cache.release(sequence_id)
+
+    def forget_all(self) -> None:
+        self._cache.clear()
 
     def propose(self, entries: list[Entry], max_depths: list[int], stop_rule: StopRule | None) -> list[Draft | None]:
         works = [self._update(entry, max_depths[index], index) for index, entry in enumerate(entries)]
@@ -50,6 +59,7 @@ class DraftModel:
         while running:
             running = self._draft_one_slot(running, stopper)
         for work in known:
+            self._cache.publish(work.sequence)
             work.draft.num_behind = max(0, work.sequence.length - 1 - work.sequence.num_computed)
         return [work.draft if work else None for work in works]
 
@@ -72,6 +82,7 @@ class DraftModel:
         running = []
         for work in works:
             sequence = work.sequence
+            cache.reuse(sequence)
             backlog = sequence.length - sequence.num_computed
             needed = backlog + work.max_depth - 1
             if cache.room_for(sequence) < needed:

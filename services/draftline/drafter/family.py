@@ -30,3 +30,6 @@ class Family(Protocol):
         """None for a missing sequence."""
 
     def release(self, sequence_id: int) -> None: ...
+
+    def forget_all(self) -> None:
+        """Every sequence, and whatever they left in a prefix cache."""

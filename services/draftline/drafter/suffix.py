@@ -83,7 +83,7 @@ class SuffixDrafter:
             engine_version=__version__,
             parallelism=1,
         )
-        return DrafterSpec(name=NAME, identity=identity, max_depth=MAX_DEPTH)
+        return DrafterSpec(name=NAME, identity=identity, max_depth=MAX_DEPTH, hardware_id=machine.hardware_id())
 
     def propose(self, entries: list[Entry], max_depths: list[int], stop_rule: StopRule | None) -> list[Draft | None]:
         """A slot costs next to nothing here, so the stop rule doesn't apply."""
@@ -103,3 +103,6 @@ class SuffixDrafter:
 
     def release(self, sequence_id: int) -> None:
         self._indexes.pop(sequence_id, None)
+
+    def forget_all(self) -> None:
+        self._indexes.clear()

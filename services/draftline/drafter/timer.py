@@ -11,12 +11,11 @@ from draftline_proto.v1.worker_pb2 import SequenceStart
 
 
 class FamilyTimer:
-    """A context manager: its sequences are released at the end."""
+    """A context manager: the drafter forgets everything at the end."""
 
     def __init__(self, family: Family) -> None:
         self._family = family
         self._random = random.Random(0)
-        self._num_started = 0
         spec = family.spec()
         max_length = spec.max_model_len or 2 * SHORT_CONTEXT
         self._context = max(1, min(SHORT_CONTEXT, max_length // 2))
@@ -29,16 +28,16 @@ class FamilyTimer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for index in range(self._num_started):
-            self._family.release(index)
+        self._family.forget_all()
 
     def catch_up_ms_per_token(self, sequences: int) -> float:
-        self._num_started = max(self._num_started, sequences)
+        self._family.forget_all()
         entries = []
         for index in range(sequences):
             # Each text repeats once, so that a drafter which looks for matches finds one.
             half = self._random.choices(range(self._family.vocab_size), k=self._context // 2 + 1)
-            entries.append(Entry(index, 0, (half * 2)[: self._context], SequenceStart(sequence_id=index)))
+            start = SequenceStart(sequence_id=index, cache_salt=b"%d" % index)  # so that none shares a prefix
+            entries.append(Entry(index, 0, (half * 2)[: self._context], start))
         return sum(self._time_ms(entries[i : i + 8], 1) for i in range(0, sequences, 8)) / sequences / self._context
 
     def time_ms(self, sequences: int, depth: int) -> float:

@@ -27,6 +27,12 @@ class Backend:
             return torch.cuda.get_device_name(self.device)
         return f"{machine.cpu_name()} ({self.variant.name if self.variant else 'torch'})"
 
+    @property
+    def hardware_id(self) -> str:
+        if self.device.type == "cuda":
+            return str(torch.cuda.get_device_properties(self.device).uuid)
+        return machine.hardware_id()
+
     def weight_dtype(self, stored: torch.dtype) -> torch.dtype:
         """On the CPU, float32 arithmetic reads narrower weights as they are stored."""
         widens = self.device.type == "cpu" and self.dtype == torch.float32 and stored.itemsize < 4

@@ -1,12 +1,19 @@
-"""The paged KV cache, and the sequences that hold its blocks."""
+"""The paged KV cache, and the sequences that hold its blocks.
 
-import heapq
+It is a prefix cache too. A full block of committed tokens is published under a key that stands for the
+sequence's salt and for every token up to the block's end. A published block is never written.
+"""
+
+import hashlib
+from array import array
 from dataclasses import dataclass, field
 
 from draftline.packed import Entry
 from draftline.runtime.architecture import Architecture
 from draftline.runtime.backend import Backend
+from draftline.runtime.blocks import BlockPool
 from draftline_kernels.paging import BLOCK_TOKENS, LayerCache, Span
+from draftline_proto.v1.common_pb2 import Logprobs
 from draftline_proto.v1.worker_pb2 import SequenceStart
 
 
@@ -23,17 +30,27 @@ class CachedSequence:
     """There is no prefill or decode phase: only tokens, and how many of them are computed."""
 
     start: SequenceStart
+    is_private: bool = False  # it neither reads nor feeds the prefix cache
     tokens: list[int] = field(default_factory=list)  # the committed ones, then any guesses
     length: int = 0  # how many are committed
     num_computed: int = 0
     blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # of its first blocks, those that are published
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from its second token on, as far as known
 
     def span(self, num_rows: int) -> Span:
         return Span(self.num_computed, num_rows, self.blocks)
 
+    def next_key(self) -> bytes:
+        """Of its first unpublished block. A collision would hand one tenant another's context, hence SHA-256."""
+        first = len(self.keys) * BLOCK_TOKENS
+        parent = self.keys[-1] if self.keys else hashlib.sha256(b"salt" + self.start.cache_salt).digest()
+        return hashlib.sha256(b"next" + parent + array("I", self.tokens[first : first + BLOCK_TOKENS])).digest()
+
 
 class KvCache:
-    def __init__(self, architecture: Architecture, backend: Backend, num_tokens: int) -> None:
+    def __init__(self, architecture: Architecture, backend: Backend, num_tokens: int, max_idle_tokens: int) -> None:
+        """`max_idle_tokens` is the room that the prefix cache may claim for itself. 0 switches it off."""
         self.num_blocks = blocks_for(num_tokens)
         self.layers = [
             LayerCache(
@@ -46,19 +63,19 @@ class KvCache:
             for _ in range(architecture.num_layers)
         ]
         self.sequences: dict[int, CachedSequence] = {}  # oldest first
-        # Lowest first, so that on the CPU only as much memory is ever touched as was needed at once.
-        self._free = list(range(self.num_blocks))
+        self._pool = BlockPool(self.num_blocks, blocks_for(max_idle_tokens))
+        self._has_prefix_cache = max_idle_tokens > 0
 
     @property
     def num_free_tokens(self) -> int:
-        return len(self._free) * BLOCK_TOKENS
+        return self._pool.num_free * BLOCK_TOKENS
 
     def update(self, entry: Entry) -> CachedSequence | None:
         """Applies a batch's entry, keeping what is computed and still true. None if the sequence is missing."""
         if entry.start and entry.sequence_id not in self.sequences and entry.base_length == 0:
             start = SequenceStart()
             start.CopyFrom(entry.start)  # or it would keep its whole request alive
-            self.sequences[entry.sequence_id] = CachedSequence(start)
+            self.sequences[entry.sequence_id] = CachedSequence(start, is_private=not self._has_prefix_cache)
         sequence = self.sequences.get(entry.sequence_id)
         if sequence is None or sequence.length < entry.base_length:
             return None
@@ -69,9 +86,31 @@ class KvCache:
             num_same += 1
         sequence.tokens[entry.base_length :] = entry.token_ids
         sequence.length = len(sequence.tokens)
+        del sequence.prompt_logprobs[max(0, num_same - 1) :]
         # The last token is always computed anew: its logits aren't kept.
         self.rewind(sequence, min(sequence.num_computed, num_same, sequence.length - 1))
         return sequence
+
+    def reuse(self, sequence: CachedSequence) -> int:
+        """Takes what the prefix cache has of its uncomputed tokens, but the last. Returns how many that is."""
+        before = sequence.num_computed
+        self.publish(sequence)  # a draft model's guesses may have been committed since it computed them
+        while (end := (len(sequence.keys) + 1) * BLOCK_TOKENS) < sequence.length and not sequence.is_private:
+            key = sequence.next_key()
+            if (block := self._pool.find(key)) is None:
+                break
+            self.rewind(sequence, end - BLOCK_TOKENS)
+            sequence.blocks.append(block)
+            sequence.keys.append(key)
+            sequence.num_computed = end
+        return sequence.num_computed - before
+
+    def publish(self, sequence: CachedSequence) -> None:
+        """Offers its full blocks of committed, computed tokens to the prefix cache."""
+        num_full = 0 if sequence.is_private else min(sequence.num_computed, sequence.length) // BLOCK_TOKENS
+        for index in range(len(sequence.keys), num_full):
+            sequence.keys.append(sequence.next_key())
+            sequence.blocks[index] = self._pool.publish(sequence.blocks[index], sequence.keys[index])
 
     def room_for(self, sequence: CachedSequence) -> int:
         """How many more rows it could compute with its own blocks and the free ones."""
@@ -79,21 +118,37 @@ class KvCache:
 
     def reserve(self, sequence: CachedSequence, num_rows: int) -> None:
         while len(sequence.blocks) < blocks_for(sequence.num_computed + num_rows):
-            sequence.blocks.append(heapq.heappop(self._free))
+            sequence.blocks.append(self._pool.take())
 
     def rewind(self, sequence: CachedSequence, num_computed: int) -> None:
+        """Goes further, to the start of a block, if it would end within one that another sequence shares."""
+        index, offset = divmod(num_computed, BLOCK_TOKENS)
+        if index < len(sequence.keys):
+            del sequence.keys[index:]
+            if offset and not self._pool.withdraw(sequence.blocks[index]):
+                num_computed -= offset
         sequence.num_computed = num_computed
-        while len(sequence.blocks) > blocks_for(num_computed):
-            heapq.heappush(self._free, sequence.blocks.pop())
+        while len(sequence.blocks) > blocks_for(num_computed):  # the last first, so that it is evicted first
+            self._pool.release(sequence.blocks.pop())
 
     def release(self, sequence_id: int) -> None:
         if sequence := self.sequences.pop(sequence_id, None):
             self.rewind(sequence, 0)
 
+    def release_all(self) -> None:
+        for sequence_id in list(self.sequences):
+            self.release(sequence_id)
+
+    def clear(self) -> None:
+        """The prefix cache too."""
+        self.release_all()
+        self._pool.evict_all()
+
     def assume_computed(self, entry: Entry) -> None:
         """For timing only: a context of the right size, without the minutes that computing it would take."""
         sequence = self.update(entry)
         assert sequence is not None
+        sequence.is_private = True  # its blocks are made up
         self.reserve(sequence, sequence.length - 1)
         sequence.num_computed = sequence.length - 1
         for layer in self.layers:  # written, because untouched memory reads faster than real memory

@@ -17,6 +17,8 @@ from draftline_proto.v1.worker_pb2 import Identity
 log = logging.getLogger(__name__)
 
 _GB = 1e9
+# What the prefix cache may add to a CPU's memory, split as `memory_share` says. --kv-cache-tokens lifts it.
+_MAX_IDLE_BYTES = 0.8 * _GB
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class LoadOptions:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     kv_cache_tokens: int | None = None
+    has_prefix_cache: bool = True
     may_quantize: bool = False  # to 8 bits, where the C kernels run
 
 
@@ -69,6 +72,9 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions, memory_share: float
             f"{free / _GB:.1f} GB is free. Lower --kv-cache-tokens.",
             "RESOURCE_EXHAUSTED",
         )
+    grows = backend.device.type == "cpu" and not options.kv_cache_tokens
+    max_idle_tokens = max(1, int(_MAX_IDLE_BYTES * memory_share / token_bytes)) if grows else num_tokens
+    cache = KvCache(architecture, backend, num_tokens, max_idle_tokens if options.has_prefix_cache else 0)
     identity = Identity(
         device=backend.device_name,
         threads=backend.threads if backend.device.type == "cpu" else 0,
@@ -80,4 +86,4 @@ def load_model(checkpoint: Checkpoint, options: LoadOptions, memory_share: float
         engine_version=__version__,
         parallelism=1,
     )
-    return LoadedModel(model, KvCache(architecture, backend, num_tokens), identity, max_model_len)
+    return LoadedModel(model, cache, identity, max_model_len)

@@ -5,6 +5,7 @@ transformers, because a small drafter's step there is mostly the overhead of its
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,6 +18,17 @@ from draftline_kernels.matmul import Linear, linear
 from draftline_kernels.norm import rms_norm
 from draftline_kernels.paging import LayerCache, Layout, Span
 from draftline_kernels.rotary import rotate_and_store
+
+
+class Tap(Protocol):
+    """Reads hidden states in passing."""
+
+    @property
+    def state_ids(self) -> Sequence[int]:
+        """State i is the input of layer i. The one past the last layer is the input of the head, already normed."""
+
+    def read(self, states: list[Tensor], layout: Layout) -> None:
+        """Each is [rows, hidden]."""
 
 
 class _Builder:
@@ -102,9 +114,9 @@ class Model:
         embedding, head = build.matrix("model.embed_tokens"), build.matrix("lm_head")
         assert embedding is not None
         if head is None or torch.equal(head, embedding):
-            self._head = self._embedding = linear([embedding], None, backend.variant, quantize=backend.quantize)
+            self.head = self._embedding = linear([embedding], None, backend.variant, quantize=backend.quantize)
         else:
-            self._head = linear([head], None, backend.variant, quantize=backend.quantize)
+            self.head = linear([head], None, backend.variant, quantize=backend.quantize)
             self._embedding = linear([embedding], None, None)
         del embedding, head
         self._layers = [_Layer(build, architecture, index) for index in range(architecture.num_layers)]
@@ -118,6 +130,7 @@ class Model:
         spans: Sequence[Span],
         caches: Sequence[LayerCache],
         wanted_rows: Sequence[int],  # those whose logits are needed, ascending
+        taps: Sequence[Tap] = (),
     ) -> Tensor:  # [wanted rows, vocab]
         device, dtype, variant = self.backend.device, self.backend.dtype, self.backend.variant
         eps, rope_scale = self.architecture.eps, self.architecture.rope_scale
@@ -126,15 +139,25 @@ class Model:
         angles = (turns.cos() * rope_scale).to(dtype), (turns.sin() * rope_scale).to(dtype)
 
         x = self._embedding.lookup(torch.tensor(token_ids, device=device)).to(dtype).contiguous()
-        for layer, cache in zip(self._layers, caches, strict=True):
+        tapped = {state_id for tap in taps for state_id in tap.state_ids}
+        num_layers, states = len(self._layers), {}
+        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
+            if index in tapped:
+                states[index] = x
             qkv = layer.qkv(rms_norm(x, layer.attention_norm, eps, variant))
             rotate_and_store(qkv, cache, layout, angles, layer.qk_norms, eps, variant)
-            is_last = layer is self._layers[-1]  # past its keys and values, only the wanted rows matter
-            if is_last and not wanted_rows:
-                return x.new_empty(0, self.architecture.vocab_size)
+            # Past the last layer's keys and values, only the wanted rows matter.
+            narrows = index == num_layers - 1 and num_layers not in tapped and len(wanted_rows) < len(x)
+            if narrows and not wanted_rows:
+                break
             mixed = attend(qkv, cache, layout, layer.window, variant)
-            if is_last and len(wanted_rows) < len(x):
+            if narrows:
                 x, mixed = x[list(wanted_rows)], mixed[list(wanted_rows)]
             x = layer.output(mixed, x)
             x = layer.mlp(rms_norm(x, layer.mlp_norm, eps, variant), x)
-        return self._head(rms_norm(x, self._norm, eps, variant))
+        x = states[num_layers] = rms_norm(x, self._norm, eps, variant)
+        for tap in taps:
+            tap.read([states[state_id] for state_id in tap.state_ids], layout)
+        if not wanted_rows:
+            return x.new_empty(0, self.architecture.vocab_size)
+        return self.head(x if len(x) == len(wanted_rows) else x[list(wanted_rows)])

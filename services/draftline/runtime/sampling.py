@@ -25,11 +25,15 @@ def sample(
     for sequence, num_rows in owners:
         sampling = sequence.start.sampling
         is_greedy = sampling.temperature < GREEDY_BELOW
-        if not is_greedy or sampling.logit_bias or _has_penalties(sampling):
+        # Of its rows, those that pick one of the first `min_tokens` tokens.
+        num_early = sequence.start.num_prompt_tokens + sampling.min_tokens - (len(sequence.tokens) - num_rows + 1)
+        if not is_greedy or num_early > 0 or sampling.logit_bias or _has_penalties(sampling):
             if processed is logits:
                 processed = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
             rows = processed[len(seeds) : len(seeds) + num_rows]
             _adjust(rows, sequence)
+            if num_early > 0:
+                rows[:num_early, [id_ for id_ in sequence.start.stop_token_ids if id_ < rows.shape[1]]] = -torch.inf
             if not is_greedy:
                 _filter(rows, sampling)
         seeds += [None if is_greedy else sampling.seed] * num_rows

@@ -9,7 +9,9 @@ from draftline.errors import DraftlineError
 from draftline.packed import Entry, check_one_each, split, unpack_batch
 from draftline.runtime.kv_cache import CachedSequence
 from draftline.runtime.loading import LoadedModel
+from draftline.runtime.model import Tap
 from draftline.runtime.sampling import logprobs, sample
+from draftline.verifier.prompt_scores import PromptScorer, wants_scores
 from draftline_kernels.paging import BLOCK_TOKENS
 from draftline_kernels.pick import NO_PICK
 from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest, VerifyResponse
@@ -23,6 +25,7 @@ class _Work:
     sequence: CachedSequence
     num_rows: int  # of committed tokens
     draft: list[int]
+    num_cached: int = 0
     emitted: list[int] = field(default_factory=list)
 
     @property
@@ -44,11 +47,11 @@ class TorchEngine:
             kv_cache_tokens=self._cache.num_blocks * BLOCK_TOKENS,
             block_tokens=BLOCK_TOKENS,
             max_prompt_rows=512 if self._model.backend.device.type == "cpu" else 2048,
+            hardware_id=self._model.backend.hardware_id,
         )
 
     def forget_all(self) -> None:
-        for sequence_id in list(self._cache.sequences):
-            self._cache.release(sequence_id)
+        self._cache.release_all()
 
     def assume_computed(self, entry: Entry) -> None:
         self._cache.assume_computed(entry)
@@ -62,8 +65,7 @@ class TorchEngine:
         works = {}
         for entry, max_rows, draft in zip(entries, request.max_rows, drafts, strict=True):
             if sequence := self._cache.update(entry):
-                num_rows = min(max_rows, sequence.length - sequence.num_computed)
-                works[entry.sequence_id] = _Work(entry.sequence_id, sequence, num_rows, draft)
+                works[entry.sequence_id] = _Work(entry.sequence_id, sequence, max_rows, draft)
             else:
                 response.missing_ids.append(entry.sequence_id)
         if running := self._make_room(list(works.values()), response):
@@ -96,6 +98,8 @@ class TorchEngine:
             if work.sequence.length > min(cache.num_blocks * BLOCK_TOKENS, self._loaded.max_model_len):
                 response.failures[work.sequence_id] = "The sequence is longer than the context or the KV cache."
                 continue
+            if work.sequence_id not in preempted:
+                self._skip_known(work)
             while work.sequence_id not in preempted and cache.room_for(work.sequence) < work.num_rows:
                 victim_id, victim = next(
                     (held_id, held)
@@ -110,23 +114,37 @@ class TorchEngine:
 
         running = [w for w in works if w.sequence_id not in preempted and w.sequence_id not in response.failures]
         for work in running:
+            if work.num_cached:
+                response.num_cached_tokens[work.sequence_id] = work.num_cached
             room = cache.room_for(work.sequence) - work.num_rows if work.reaches_end else 0
             del work.draft[max(0, min(room, self._loaded.max_model_len - work.sequence.length - 1)) :]
             cache.reserve(work.sequence, work.num_rows + len(work.draft))
             work.sequence.tokens += work.draft
         return running
 
+    def _skip_known(self, work: _Work) -> None:
+        """In every step of a prompt, so that like prompts share what the first of them has computed since."""
+        sequence = work.sequence
+        if wants_scores(sequence):
+            self._cache.rewind(sequence, min(sequence.num_computed, len(sequence.prompt_logprobs)))
+        elif sequence.length - sequence.num_computed > 1:
+            work.num_cached = self._cache.reuse(sequence)
+        work.num_rows = min(work.num_rows, sequence.length - sequence.num_computed)
+
     def _run(self, works: list[_Work], response: VerifyResponse) -> None:
         token_ids: list[int] = []
         spans = []
         wanted_rows: list[int] = []
+        taps: list[Tap] = []
         for work in works:
+            if wants_scores(work.sequence):
+                taps.append(PromptScorer(self._model, work.sequence, len(token_ids), work.num_rows))
             span = work.sequence.span(work.num_rows + len(work.draft))
             spans.append(span)
             token_ids += work.sequence.tokens[span.start : span.start + span.num_rows]
             if work.reaches_end:
                 wanted_rows += range(len(token_ids) - len(work.draft) - 1, len(token_ids))
-        logits = self._model.forward(token_ids, spans, self._cache.layers, wanted_rows)
+        logits = self._model.forward(token_ids, spans, self._cache.layers, wanted_rows, taps)
 
         owners = [(work.sequence, len(work.draft) + 1) for work in works if work.reaches_end]
         picks = sample(logits, owners, self._model.backend.variant)[0] if owners else []
@@ -138,6 +156,7 @@ class TorchEngine:
                 first = rows.stop
             else:
                 work.sequence.num_computed += work.num_rows
+            self._cache.publish(work.sequence)
 
     def _accept(self, work: _Work, picks: list[int], logits: Tensor, response: VerifyResponse) -> None:
         """Emits picks up to the first that differs from the draft. What follows is undone by a subtraction."""
@@ -151,6 +170,8 @@ class TorchEngine:
             if pick != drafted:
                 break
         sequence = work.sequence
+        if work.emitted and wants_scores(sequence):
+            response.prompt_logprobs[work.sequence_id].logprobs.extend(sequence.prompt_logprobs)
         sequence.tokens[sequence.length :] = work.emitted
         sequence.length = len(sequence.tokens)
         self._cache.rewind(sequence, sequence.length - 1)

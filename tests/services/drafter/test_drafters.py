@@ -4,15 +4,17 @@ import random
 import pytest
 import torch
 
+from draftline import machine
 from draftline.cli import workers
 from draftline.cli.settings import Settings
 from draftline.drafter import draft_model
 from draftline.drafter.service import DrafterService
 from draftline.drafter.suffix import SuffixDrafter
+from draftline.drafter.timer import FamilyTimer
 from draftline.packed import pack_batch, split
 from draftline_kernels.pick.reference import gumbel, hash_tokens, noise_key
 from draftline_proto.v1.drafter_pb2 import ProposeRequest, StopRule
-from tests.services.verifier.test_conformance import PROMPT, Entry, held, start
+from tests.services.verifier.test_conformance import LONG, PROMPT, Entry, held, start
 from tests.support import reference
 
 
@@ -100,7 +102,7 @@ def test_a_long_backlog_is_read_over_several_calls(zoo, monkeypatch):
 
 def test_a_full_cache_gives_up_idle_sequences_and_leaves_the_rest_undrafted(zoo):
     family, prompt = model_drafter(zoo, kv_cache_tokens=64), [5, 6, 7] * 8
-    assert propose(family, start(1, prompt), start(2, prompt), start(3, prompt)).depths == [4, 4, 0]
+    assert propose(family, *(start(id_, prompt, cache_salt=b"%d" % id_) for id_ in (1, 2, 3))).depths == [4, 4, 0]
     assert propose(family, held(3, 24)).token_ids == reference.sample(zoo.drafter(), prompt, 4)
 
 
@@ -110,3 +112,25 @@ def test_only_a_draft_model_on_the_c_kernels_is_quantised(zoo):
     has_kernels = "(torch)" not in engine.info().identity.device
     assert model_drafter(zoo, dtype="auto").spec().identity.quantization == ("int8" if has_kernels else "")
     assert engine.info().identity.quantization == model_drafter(zoo).spec().identity.quantization == ""
+
+
+def test_a_draft_model_reads_a_cached_prefix_once_for_each_salt(zoo):
+    family = model_drafter(zoo)
+    starts = [start(1, LONG), start(2, LONG), start(3, LONG, cache_salt=b"another tenant")]
+    drafts = [propose(family, entry) for entry in starts]
+    assert [each.num_catch_up_tokens for each in drafts] == [36, 4, 36]
+    assert drafts[1].token_ids == reference.sample(zoo.drafter(), LONG, 4)
+
+
+def test_the_profiler_gets_no_help_from_the_prefix_cache_and_leaves_nothing_in_it(zoo):
+    family = model_drafter(zoo)
+    with FamilyTimer(family) as timer:
+        timer.catch_up_ms_per_token(2)
+        text = family._cache.sequences[0].tokens[:32]
+    assert propose(family, start(0, text, cache_salt=b"0")).num_catch_up_tokens == 31
+
+
+def test_workers_on_one_cpu_name_the_same_hardware(zoo):
+    engine = workers.load_engine(workers.find_model(zoo.model()), Settings(device="cpu"))
+    specs = [engine.info(), model_drafter(zoo, device="cpu").spec(), SuffixDrafter().spec()]
+    assert {spec.hardware_id for spec in specs} == {machine.hardware_id()} != {""}

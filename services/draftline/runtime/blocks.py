@@ -1,0 +1,74 @@
+"""Who holds each block of a KV cache, and which full blocks can be found again by their key."""
+
+import heapq
+from collections import OrderedDict
+
+
+class BlockPool:
+    """A block is held by sequences, or idle (only the prefix cache has it), or empty."""
+
+    def __init__(self, num_blocks: int, max_idle: int) -> None:
+        """On a CPU, a block takes memory once it is first touched. No more than `max_idle` are kept at that price."""
+        self._num_blocks = num_blocks
+        self._max_idle = max_idle
+        self._num_holders: list[int] = []  # of each block that was ever touched
+        self._empty: list[int] = []  # a heap, of touched blocks
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        self.num_free = num_blocks  # idle ones included
+
+    def take(self) -> int:
+        """A block to write to."""
+        if not self._empty:
+            if len(self._num_holders) < self._num_blocks and len(self._idle) <= self._max_idle:
+                self._empty.append(len(self._num_holders))
+                self._num_holders.append(0)
+            else:
+                self._evict()
+        return self._hold(heapq.heappop(self._empty))
+
+    def find(self, key: bytes) -> int | None:
+        """The block with this key, which the caller now holds and must not write to."""
+        block = self._by_key.get(key)
+        return None if block is None else self._hold(block)
+
+    def publish(self, block: int, key: bytes) -> int:
+        """Returns the block to hold from now on: another, if the same tokens were computed twice at once."""
+        if (twin := self.find(key)) is not None:
+            self.release(block)
+            return twin
+        self._by_key[key], self._keys[block] = block, key
+        return block
+
+    def withdraw(self, block: int) -> bool:
+        """Makes a published block writable again, unless another sequence holds it too."""
+        if self._num_holders[block] > 1:
+            return False
+        del self._by_key[self._keys.pop(block)]
+        return True
+
+    def release(self, block: int) -> None:
+        self._num_holders[block] -= 1
+        if self._num_holders[block] == 0:
+            self.num_free += 1
+            if block in self._keys:
+                self._idle[block] = None
+            else:
+                heapq.heappush(self._empty, block)
+
+    def evict_all(self) -> None:
+        while self._idle:
+            self._evict()
+
+    def _hold(self, block: int) -> int:
+        if self._num_holders[block] == 0:
+            self.num_free -= 1
+            self._idle.pop(block, None)
+        self._num_holders[block] += 1
+        return block
+
+    def _evict(self) -> None:
+        block, _ = self._idle.popitem(last=False)
+        self.withdraw(block)
+        heapq.heappush(self._empty, block)

@@ -1,0 +1,42 @@
+"""Log probabilities of a prompt's own tokens."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from draftline.runtime.kv_cache import CachedSequence
+from draftline.runtime.model import Model
+from draftline.runtime.sampling import logprobs
+from draftline_kernels.paging import Layout
+
+_LOGITS_AT_ONCE = 1 << 23  # a whole chunk's would take gigabytes
+
+
+def wants_scores(sequence: CachedSequence) -> bool:
+    """They go out with the first token, so a sequence that comes with some of its output has had them."""
+    return sequence.length == sequence.start.num_prompt_tokens and sequence.start.sampling.HasField("prompt_logprobs")
+
+
+@dataclass
+class PromptScorer:
+    """A tap on one pass. Scores outlast a preemption, so rows that are computed again are skipped."""
+
+    model: Model
+    sequence: CachedSequence
+    first_row: int  # in the pass
+    num_rows: int
+
+    @property
+    def state_ids(self) -> Sequence[int]:
+        return [self.model.architecture.num_layers]
+
+    def read(self, states: list[Tensor], layout: Layout) -> None:
+        sequence, scores = self.sequence, self.sequence.prompt_logprobs
+        by_position = self.first_row - sequence.num_computed
+        end = min(sequence.num_computed + self.num_rows, sequence.length - 1)
+        size = max(1, _LOGITS_AT_ONCE // self.model.architecture.vocab_size)
+        for first in range(len(scores), end, size):
+            last = min(first + size, end)
+            logits = self.model.head(states[0][by_position + first : by_position + last])
+            scores += logprobs(logits, sequence.tokens[first + 1 : last + 1], sequence.start.sampling.prompt_logprobs)
