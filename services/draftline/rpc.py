@@ -4,12 +4,12 @@ import asyncio
 import logging
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from google.protobuf.message import Message
 
 from draftline.errors import DraftlineError, brief
-from draftline_proto.v1 import drafter_pb2, selector_pb2, verifier_pb2, worker_pb2
+from draftline_proto.v1 import drafter_pb2, selector_pb2, status_pb2, verifier_pb2, worker_pb2
 
 log = logging.getLogger(__name__)
 
@@ -17,12 +17,13 @@ Request = TypeVar("Request", bound=Message)
 Response = TypeVar("Response", bound=Message)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Method(Generic[Request, Response]):
     service: str
     name: str
     request: type[Request]
     response: type[Response]
+    has_stream: bool = False  # every step may call it, so it has a twin that answers many calls on one stream
 
     def invoke(self, handler: object, request: Request) -> Response:
         """Runs the handler's method of this name. Every failure comes out as a DraftlineError."""
@@ -39,16 +40,26 @@ class Method(Generic[Request, Response]):
 DRAFTER, SELECTOR, VERIFIER = "draftline.v1.Drafter", "draftline.v1.Selector", "draftline.v1.Verifier"
 
 DRAFTER_INFO = Method(DRAFTER, "Info", worker_pb2.InfoRequest, drafter_pb2.DrafterInfo)
-PROPOSE = Method(DRAFTER, "Propose", drafter_pb2.ProposeRequest, drafter_pb2.Drafts)
-CONFIGURE = Method(SELECTOR, "Configure", selector_pb2.ConfigureRequest, selector_pb2.ConfigureResponse)
-SELECT = Method(SELECTOR, "Select", selector_pb2.SelectRequest, selector_pb2.SelectResponse)
+PROPOSE = Method(DRAFTER, "Propose", drafter_pb2.ProposeRequest, drafter_pb2.Drafts, has_stream=True)
+CONFIGURE = Method(SELECTOR, "Configure", selector_pb2.ConfigureRequest, status_pb2.SelectorStatus)
+SELECT = Method(SELECTOR, "Select", selector_pb2.SelectRequest, selector_pb2.SelectResponse, has_stream=True)
+PLAN = Method(SELECTOR, "Plan", selector_pb2.PlanRequest, selector_pb2.PlanResponse, has_stream=True)
+REPORT = Method(SELECTOR, "Report", selector_pb2.ReportRequest, status_pb2.SelectorStatus)
 VERIFIER_INFO = Method(VERIFIER, "Info", worker_pb2.InfoRequest, verifier_pb2.VerifierInfo)
-VERIFY = Method(VERIFIER, "Verify", verifier_pb2.VerifyRequest, verifier_pb2.VerifyResponse)
+VERIFY = Method(VERIFIER, "Verify", verifier_pb2.VerifyRequest, verifier_pb2.VerifyResponse, has_stream=True)
+
+METHODS: dict[str, list[Method[Any, Any]]] = {
+    DRAFTER: [DRAFTER_INFO, PROPOSE],
+    SELECTOR: [CONFIGURE, SELECT, PLAN, REPORT],
+    VERIFIER: [VERIFIER_INFO, VERIFY],
+}
 
 
 class Link(Protocol):
     async def call(self, method: Method[Request, Response], request: Request, timeout_s: float) -> Response:
         """Raises DraftlineError, with the gRPC status as its code."""
+
+    async def close(self) -> None: ...
 
 
 class LocalLink:
@@ -62,3 +73,6 @@ class LocalLink:
         if self._executor is None:
             return method.invoke(self._handler, request)
         return await asyncio.wrap_future(self._executor.submit(method.invoke, self._handler, request))
+
+    async def close(self) -> None:
+        pass

@@ -1,17 +1,13 @@
-"""gRPC: the options that both ends share, listening, and the link to a service in another process."""
+"""gRPC: the options that both ends share, and listening."""
 
-import asyncio
 import errno
 import socket
 from collections.abc import Sequence
-from concurrent.futures import Executor
-from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from draftline.errors import DraftlineError
-from draftline.rpc import Method, Request, Response
 
 MAX_MESSAGE_BYTES = 64 << 20
 FROM_GATEWAY = "draftline-error"  # trailing metadata that tells the gateway's errors from gRPC's own
@@ -29,7 +25,7 @@ _CHANNEL_OPTIONS = [
     ("grpc.min_reconnect_backoff_ms", 5000),  # despite its name, the time allowed for connecting
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-_SERVER_OPTIONS = [
+SERVER_OPTIONS = [
     *_SIZES,
     (
         "grpc.http2.min_ping_interval_without_data_ms",
@@ -78,26 +74,9 @@ class Server:
     def __init__(self, service_names: Sequence[str] = ()) -> None:
         """A health check may name one of these, and gets the same answer as for the whole server."""
         self._service_names = ["", *service_names]
-        self.grpc = grpc.aio.server(options=_SERVER_OPTIONS)
+        self.grpc = grpc.aio.server(options=SERVER_OPTIONS)
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
-
-    def add_worker(self, handler: object, methods: Sequence[Method[Any, Any]], executor: Executor) -> None:
-        """Its calls run in turn on the executor's one thread, while health checks are still answered."""
-
-        def bind(method: Method[Any, Any]) -> "grpc.RpcMethodHandler[Any, Any]":
-            async def serve(request: Any, context: grpc.aio.ServicerContext[Any, Any]) -> Any:
-                try:
-                    return await asyncio.wrap_future(executor.submit(method.invoke, handler, request))
-                except DraftlineError as error:
-                    await context.abort(grpc.StatusCode[error.code], str(error))
-
-            return grpc.unary_unary_rpc_method_handler(
-                serve, method.request.FromString, method.response.SerializeToString
-            )
-
-        handlers = {method.name: bind(method) for method in methods}
-        self.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(methods[0].service, handlers)])
 
     async def start(self, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> str:
         """Returns the address, with the real port if 0 was asked for."""
@@ -119,35 +98,3 @@ class Server:
     async def stop(self, grace_s: float) -> None:
         await self._health.enter_graceful_shutdown()
         await self.grpc.stop(grace_s)
-
-
-class GrpcLink:
-    def __init__(self, address: str) -> None:
-        self._channel = grpc.aio.insecure_channel(address, channel_options(address))
-        self._address = address
-        self._stubs: dict[Method[Any, Any], Any] = {}
-
-    async def call(self, method: Method[Request, Response], request: Request, timeout_s: float) -> Response:
-        if method not in self._stubs:
-            self._stubs[method] = self._channel.unary_unary(
-                f"/{method.service}/{method.name}",
-                method.request.SerializeToString,
-                method.response.FromString,
-            )
-        try:
-            response: Response = await self._stubs[method](request, timeout=timeout_s)
-        except grpc.RpcError as error:
-            message = f"{method.service}/{method.name} at {self._address} failed: {error.details()}"
-            raise DraftlineError(message, error.code().name) from error
-        return response
-
-    async def is_serving(self) -> bool:
-        check = Method("grpc.health.v1.Health", "Check", health_pb2.HealthCheckRequest, health_pb2.HealthCheckResponse)
-        try:
-            response = await self.call(check, health_pb2.HealthCheckRequest(), timeout_s=5)
-        except DraftlineError:
-            return False
-        return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
-
-    async def close(self) -> None:
-        await self._channel.close()

@@ -16,8 +16,6 @@ from draftline.costs.predict import VerifyCosts
 from draftline.costs.table import dump_tables
 from draftline.drafter.service import DrafterService
 from draftline.gateway.tokenizer import Tokenizer
-from draftline.scheduler.lane import Lane
-from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.memory import MemoryQueue
 from draftline.selector.policy import Policy
 from draftline.verifier.service import VerifierService
@@ -54,6 +52,8 @@ class SpiedLink(rpc.LocalLink):
 class Stack:
     address: str
     client: AsyncClient
+    lane: object
+    queue: object
     engine: object
     families: list
     verifier: SpiedLink
@@ -75,15 +75,15 @@ async def open_stack(model, *drafts, policy="adaptive", dtype="float64", queue=N
     draft_json = dump_tables([tables.draft_table(2)])
     drafter = SpiedLink(DrafterService([(family, draft_json) for family in families], target.revision))
     selector = SpiedLink(wiring.build_selector(settings))
-    queue = queue or MemoryQueue(QueueLimits())
-    lane = Lane(queue, verifier, selector, drafter, settings.max_num_seqs)
+    queue = queue or MemoryQueue(wiring.queue_limits(settings))
     try:
         async with (
-            wiring.in_background(lane.run()),
+            wiring.open_lane(queue, verifier, selector, {"here": drafter}, settings) as lane,
             open_gateway(target, Tokenizer(target), queue, settings) as address,
             AsyncClient(address) as client,
         ):
-            yield Stack(address, client, engine, families, verifier, drafter, selector)
+            await lane.is_ready.wait()
+            yield Stack(address, client, lane, queue, engine, families, verifier, drafter, selector)
     except ExceptionGroup as group:
         while isinstance(group, ExceptionGroup):
             group = group.exceptions[0]
@@ -92,7 +92,7 @@ async def open_stack(model, *drafts, policy="adaptive", dtype="float64", queue=N
 
 async def eventually(condition, timeout_s=30):
     async with asyncio.timeout(timeout_s):
-        while not condition():  # noqa: ASYNC110 - the conditions have no event to wait on
+        while not condition():
             await asyncio.sleep(0.005)
 
 

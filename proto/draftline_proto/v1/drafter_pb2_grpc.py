@@ -47,6 +47,11 @@ class DrafterStub:
                 request_serializer=draftline__proto_dot_v1_dot_drafter__pb2.ProposeRequest.SerializeToString,
                 response_deserializer=draftline__proto_dot_v1_dot_drafter__pb2.Drafts.FromString,
                 _registered_method=True)
+        self.ProposeStream = channel.stream_stream(
+                '/draftline.v1.Drafter/ProposeStream',
+                request_serializer=draftline__proto_dot_v1_dot_drafter__pb2.ProposeRequest.SerializeToString,
+                response_deserializer=draftline__proto_dot_v1_dot_drafter__pb2.Drafts.FromString,
+                _registered_method=True)
 
 
 class DrafterServicer:
@@ -67,6 +72,13 @@ class DrafterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ProposeStream(self, request_iterator, context):
+        """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DrafterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_DrafterServicer_to_server(servicer, server):
             ),
             'Propose': grpc.unary_unary_rpc_method_handler(
                     servicer.Propose,
+                    request_deserializer=draftline__proto_dot_v1_dot_drafter__pb2.ProposeRequest.FromString,
+                    response_serializer=draftline__proto_dot_v1_dot_drafter__pb2.Drafts.SerializeToString,
+            ),
+            'ProposeStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.ProposeStream,
                     request_deserializer=draftline__proto_dot_v1_dot_drafter__pb2.ProposeRequest.FromString,
                     response_serializer=draftline__proto_dot_v1_dot_drafter__pb2.Drafts.SerializeToString,
             ),
@@ -135,6 +152,33 @@ class Drafter:
             request,
             target,
             '/draftline.v1.Drafter/Propose',
+            draftline__proto_dot_v1_dot_drafter__pb2.ProposeRequest.SerializeToString,
+            draftline__proto_dot_v1_dot_drafter__pb2.Drafts.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ProposeStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/draftline.v1.Drafter/ProposeStream',
             draftline__proto_dot_v1_dot_drafter__pb2.ProposeRequest.SerializeToString,
             draftline__proto_dot_v1_dot_drafter__pb2.Drafts.FromString,
             options,

@@ -39,6 +39,8 @@ class DrafterStub:
     Info: _grpc.UnaryUnaryMultiCallable[_worker_pb2.InfoRequest, _drafter_pb2.DrafterInfo]
     Propose: _grpc.UnaryUnaryMultiCallable[_drafter_pb2.ProposeRequest, _drafter_pb2.Drafts]
     """Drafts for a batch. An unknown drafter or a malformed request gets INVALID_ARGUMENT."""
+    ProposeStream: _grpc.StreamStreamMultiCallable[_drafter_pb2.ProposeRequest, _drafter_pb2.Drafts]
+    """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
 
 @_typing.type_check_only
 class DrafterAsyncStub(DrafterStub):
@@ -50,6 +52,8 @@ class DrafterAsyncStub(DrafterStub):
     Info: _aio.UnaryUnaryMultiCallable[_worker_pb2.InfoRequest, _drafter_pb2.DrafterInfo]  # type: ignore[assignment]
     Propose: _aio.UnaryUnaryMultiCallable[_drafter_pb2.ProposeRequest, _drafter_pb2.Drafts]  # type: ignore[assignment]
     """Drafts for a batch. An unknown drafter or a malformed request gets INVALID_ARGUMENT."""
+    ProposeStream: _aio.StreamStreamMultiCallable[_drafter_pb2.ProposeRequest, _drafter_pb2.Drafts]  # type: ignore[assignment]
+    """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
 
 class DrafterServicer(metaclass=_abc_1.ABCMeta):
     """Guesses tokens. One service may hold several drafters, and may serve many lanes.
@@ -70,5 +74,13 @@ class DrafterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_drafter_pb2.Drafts, _abc.Awaitable[_drafter_pb2.Drafts]]:
         """Drafts for a batch. An unknown drafter or a malformed request gets INVALID_ARGUMENT."""
+
+    @_abc_1.abstractmethod
+    def ProposeStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_drafter_pb2.ProposeRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_drafter_pb2.Drafts], _abc.AsyncIterator[_drafter_pb2.Drafts]]:
+        """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
 
 def add_DrafterServicer_to_server(servicer: DrafterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

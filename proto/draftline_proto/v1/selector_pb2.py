@@ -23,28 +23,37 @@ _sym_db = _symbol_database.Default()
 
 
 from draftline_proto.v1 import drafter_pb2 as draftline__proto_dot_v1_dot_drafter__pb2
+from draftline_proto.v1 import status_pb2 as draftline__proto_dot_v1_dot_status__pb2
 from draftline_proto.v1 import verifier_pb2 as draftline__proto_dot_v1_dot_verifier__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!draftline_proto/v1/selector.proto\x12\x0c\x64raftline.v1\x1a draftline_proto/v1/drafter.proto\x1a!draftline_proto/v1/verifier.proto\"~\n\x10\x43onfigureRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12,\n\x08verifier\x18\x02 \x01(\x0b\x32\x1a.draftline.v1.VerifierInfo\x12+\n\x08\x64rafters\x18\x03 \x03(\x0b\x32\x19.draftline.v1.DrafterSpec\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06policy\x18\x01 \x01(\t\"\xb8\x02\n\rSelectRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12\x14\n\x0creleased_ids\x18\x02 \x03(\x06\x12\x14\n\x0csequence_ids\x18\x03 \x03(\x06\x12\x0f\n\x07lengths\x18\x04 \x03(\r\x12\x15\n\rnum_remaining\x18\x05 \x03(\r\x12\x16\n\x0enum_new_tokens\x18\x06 \x03(\r\x12\x15\n\rnew_token_ids\x18\x07 \x03(\r\x12\x14\n\x0cnum_decoding\x18\x08 \x01(\r\x12\x17\n\x0fnum_prompt_rows\x18\t \x01(\r\x12$\n\x06\x64rafts\x18\n \x03(\x0b\x32\x14.draftline.v1.Drafts\x12)\n\x07timings\x18\x0b \x03(\x0b\x32\x18.draftline.v1.StepTiming\x12\x13\n\x0bnum_joining\x18\x0c \x01(\r\"\x87\x01\n\nStepTiming\x12\x15\n\rnum_sequences\x18\x01 \x01(\r\x12\x10\n\x08num_rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\r\x12\x11\n\tverify_ms\x18\x04 \x01(\x02\x12\x13\n\x0boverhead_ms\x18\x05 \x01(\x02\x12\x17\n\x0fnum_prompt_rows\x18\x06 \x01(\r\"\x96\x01\n\x0eSelectResponse\x12\x10\n\x08num_kept\x18\x01 \x03(\r\x12\x15\n\rdraft_indices\x18\x02 \x03(\r\x12&\n\x05plans\x18\x03 \x03(\x0b\x32\x17.draftline.v1.DraftPlan\x12\x16\n\x0enum_idle_steps\x18\x04 \x01(\r\x12\x1b\n\x13predicted_verify_ms\x18\x05 \x01(\x02\"\x87\x01\n\tDraftPlan\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x06\x12\x12\n\nmax_depths\x18\x03 \x03(\r\x12)\n\tstop_rule\x18\x04 \x01(\x0b\x32\x16.draftline.v1.StopRule\x12\x14\n\x0cpredicted_ms\x18\x05 \x01(\x02\x32\x9d\x01\n\x08Selector\x12L\n\tConfigure\x12\x1e.draftline.v1.ConfigureRequest\x1a\x1f.draftline.v1.ConfigureResponse\x12\x43\n\x06Select\x12\x1b.draftline.v1.SelectRequest\x1a\x1c.draftline.v1.SelectResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!draftline_proto/v1/selector.proto\x12\x0c\x64raftline.v1\x1a draftline_proto/v1/drafter.proto\x1a\x1f\x64raftline_proto/v1/status.proto\x1a!draftline_proto/v1/verifier.proto\"\x97\x01\n\x10\x43onfigureRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12,\n\x08verifier\x18\x02 \x01(\x0b\x32\x1a.draftline.v1.VerifierInfo\x12+\n\x08\x64rafters\x18\x03 \x03(\x0b\x32\x19.draftline.v1.DrafterSpec\x12\x17\n\x0fkeeps_sequences\x18\x04 \x01(\x08\" \n\rReportRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\"\x96\x01\n\rSelectRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12\x0e\n\x06\x63ohort\x18\x02 \x01(\r\x12\x14\n\x0csequence_ids\x18\x03 \x03(\x06\x12\x0f\n\x07lengths\x18\x04 \x03(\r\x12\x17\n\x0fnum_prompt_rows\x18\x05 \x01(\r\x12$\n\x06\x64rafts\x18\x06 \x03(\x0b\x32\x14.draftline.v1.Drafts\"V\n\x0eSelectResponse\x12\x10\n\x08num_kept\x18\x01 \x03(\r\x12\x15\n\rdraft_indices\x18\x02 \x03(\r\x12\x1b\n\x13predicted_verify_ms\x18\x03 \x01(\x02\"\x84\x03\n\x0bPlanRequest\x12\x0f\n\x07lane_id\x18\x01 \x01(\x06\x12\x0e\n\x06\x63ohort\x18\x02 \x01(\r\x12\x14\n\x0creleased_ids\x18\x03 \x03(\x06\x12\x14\n\x0csequence_ids\x18\x04 \x03(\x06\x12\x0f\n\x07lengths\x18\x05 \x03(\r\x12\x15\n\rnum_remaining\x18\x06 \x03(\r\x12\x16\n\x0enum_new_tokens\x18\x07 \x03(\r\x12\x15\n\rnew_token_ids\x18\x08 \x03(\r\x12\x44\n\x0enamed_drafters\x18\t \x03(\x0b\x32,.draftline.v1.PlanRequest.NamedDraftersEntry\x12\x13\n\x0bnum_joining\x18\n \x01(\r\x12\x15\n\rnum_elsewhere\x18\x0b \x01(\r\x12)\n\x07timings\x18\x0c \x03(\x0b\x32\x18.draftline.v1.StepTiming\x1a\x34\n\x12NamedDraftersEntry\x12\x0b\n\x03key\x18\x01 \x01(\x06\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xad\x01\n\nStepTiming\x12\x15\n\rnum_sequences\x18\x01 \x01(\r\x12\x10\n\x08num_rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x03 \x01(\r\x12\x11\n\tverify_ms\x18\x04 \x01(\x02\x12\x13\n\x0boverhead_ms\x18\x05 \x01(\x02\x12\x17\n\x0fnum_prompt_rows\x18\x06 \x01(\r\x12\x0f\n\x07step_ms\x18\x07 \x01(\x02\x12\x13\n\x0bnum_emitted\x18\x08 \x01(\r\"\x8e\x01\n\x0cPlanResponse\x12&\n\x05plans\x18\x01 \x03(\x0b\x32\x17.draftline.v1.DraftPlan\x12\x16\n\x0enum_idle_steps\x18\x02 \x01(\r\x12\x13\n\x0bnum_cohorts\x18\x03 \x01(\r\x12\x17\n\x0freading_drafter\x18\x04 \x01(\t\x12\x10\n\x08row_tile\x18\x05 \x01(\r\"\x87\x01\n\tDraftPlan\x12\x0f\n\x07\x64rafter\x18\x01 \x01(\t\x12\x14\n\x0csequence_ids\x18\x02 \x03(\x06\x12\x12\n\nmax_depths\x18\x03 \x03(\r\x12)\n\tstop_rule\x18\x04 \x01(\x0b\x32\x16.draftline.v1.StopRule\x12\x14\n\x0cpredicted_ms\x18\x05 \x01(\x02\x32\xb6\x03\n\x08Selector\x12I\n\tConfigure\x12\x1e.draftline.v1.ConfigureRequest\x1a\x1c.draftline.v1.SelectorStatus\x12\x43\n\x06Select\x12\x1b.draftline.v1.SelectRequest\x1a\x1c.draftline.v1.SelectResponse\x12=\n\x04Plan\x12\x19.draftline.v1.PlanRequest\x1a\x1a.draftline.v1.PlanResponse\x12\x43\n\x06Report\x12\x1b.draftline.v1.ReportRequest\x1a\x1c.draftline.v1.SelectorStatus\x12M\n\x0cSelectStream\x12\x1b.draftline.v1.SelectRequest\x1a\x1c.draftline.v1.SelectResponse(\x01\x30\x01\x12G\n\nPlanStream\x12\x19.draftline.v1.PlanRequest\x1a\x1a.draftline.v1.PlanResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'draftline_proto.v1.selector_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CONFIGUREREQUEST']._serialized_start=120
-  _globals['_CONFIGUREREQUEST']._serialized_end=246
-  _globals['_CONFIGURERESPONSE']._serialized_start=248
-  _globals['_CONFIGURERESPONSE']._serialized_end=283
-  _globals['_SELECTREQUEST']._serialized_start=286
-  _globals['_SELECTREQUEST']._serialized_end=598
-  _globals['_STEPTIMING']._serialized_start=601
-  _globals['_STEPTIMING']._serialized_end=736
-  _globals['_SELECTRESPONSE']._serialized_start=739
-  _globals['_SELECTRESPONSE']._serialized_end=889
-  _globals['_DRAFTPLAN']._serialized_start=892
-  _globals['_DRAFTPLAN']._serialized_end=1027
-  _globals['_SELECTOR']._serialized_start=1030
-  _globals['_SELECTOR']._serialized_end=1187
+  _globals['_PLANREQUEST_NAMEDDRAFTERSENTRY']._loaded_options = None
+  _globals['_PLANREQUEST_NAMEDDRAFTERSENTRY']._serialized_options = b'8\001'
+  _globals['_CONFIGUREREQUEST']._serialized_start=154
+  _globals['_CONFIGUREREQUEST']._serialized_end=305
+  _globals['_REPORTREQUEST']._serialized_start=307
+  _globals['_REPORTREQUEST']._serialized_end=339
+  _globals['_SELECTREQUEST']._serialized_start=342
+  _globals['_SELECTREQUEST']._serialized_end=492
+  _globals['_SELECTRESPONSE']._serialized_start=494
+  _globals['_SELECTRESPONSE']._serialized_end=580
+  _globals['_PLANREQUEST']._serialized_start=583
+  _globals['_PLANREQUEST']._serialized_end=971
+  _globals['_PLANREQUEST_NAMEDDRAFTERSENTRY']._serialized_start=919
+  _globals['_PLANREQUEST_NAMEDDRAFTERSENTRY']._serialized_end=971
+  _globals['_STEPTIMING']._serialized_start=974
+  _globals['_STEPTIMING']._serialized_end=1147
+  _globals['_PLANRESPONSE']._serialized_start=1150
+  _globals['_PLANRESPONSE']._serialized_end=1292
+  _globals['_DRAFTPLAN']._serialized_start=1295
+  _globals['_DRAFTPLAN']._serialized_end=1430
+  _globals['_SELECTOR']._serialized_start=1433
+  _globals['_SELECTOR']._serialized_end=1871
 # @@protoc_insertion_point(module_scope)

@@ -27,7 +27,10 @@ class ConfigureRequest(_message.Message):
     LANE_ID_FIELD_NUMBER: _builtins.int
     VERIFIER_FIELD_NUMBER: _builtins.int
     DRAFTERS_FIELD_NUMBER: _builtins.int
+    KEEPS_SEQUENCES_FIELD_NUMBER: _builtins.int
     lane_id: _builtins.int
+    keeps_sequences: _builtins.bool
+    """No call has failed since the last Configure, so what the selector knows of each sequence still holds."""
     @_builtins.property
     def verifier(self) -> _verifier_pb2.VerifierInfo: ...
     @_builtins.property
@@ -38,65 +41,162 @@ class ConfigureRequest(_message.Message):
         lane_id: _builtins.int = ...,
         verifier: _verifier_pb2.VerifierInfo | None = ...,
         drafters: _abc.Iterable[_drafter_pb2.DrafterSpec] | None = ...,
+        keeps_sequences: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["verifier", b"verifier"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafters", b"drafters", "lane_id", b"lane_id", "verifier", b"verifier"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafters", b"drafters", "keeps_sequences", b"keeps_sequences", "lane_id", b"lane_id", "verifier", b"verifier"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ConfigureRequest: _TypeAlias = ConfigureRequest  # noqa: Y015
 
 @_typing.final
-class ConfigureResponse(_message.Message):
+class ReportRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    POLICY_FIELD_NUMBER: _builtins.int
-    policy: _builtins.str
-    """The policy in force, as given to --policy."""
+    LANE_ID_FIELD_NUMBER: _builtins.int
+    lane_id: _builtins.int
     def __init__(
         self,
         *,
-        policy: _builtins.str = ...,
+        lane_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lane_id", b"lane_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ConfigureResponse: _TypeAlias = ConfigureResponse  # noqa: Y015
+Global___ReportRequest: _TypeAlias = ReportRequest  # noqa: Y015
 
 @_typing.final
 class SelectRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LANE_ID_FIELD_NUMBER: _builtins.int
+    COHORT_FIELD_NUMBER: _builtins.int
+    SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
+    NUM_PROMPT_ROWS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    lane_id: _builtins.int
+    cohort: _builtins.int
+    """0, or 1 for the second of two."""
+    num_prompt_rows: _builtins.int
+    """Rows of this step that belong to prompts."""
+    @_builtins.property
+    def sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sequences that are decoding, and the length of each."""
+
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[_drafter_pb2.Drafts]:
+        """What each drafter proposed for them."""
+
+    def __init__(
+        self,
+        *,
+        lane_id: _builtins.int = ...,
+        cohort: _builtins.int = ...,
+        sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
+        num_prompt_rows: _builtins.int = ...,
+        drafts: _abc.Iterable[_drafter_pb2.Drafts] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "drafts", b"drafts", "lane_id", b"lane_id", "lengths", b"lengths", "num_prompt_rows", b"num_prompt_rows", "sequence_ids", b"sequence_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SelectRequest: _TypeAlias = SelectRequest  # noqa: Y015
+
+@_typing.final
+class SelectResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUM_KEPT_FIELD_NUMBER: _builtins.int
+    DRAFT_INDICES_FIELD_NUMBER: _builtins.int
+    PREDICTED_VERIFY_MS_FIELD_NUMBER: _builtins.int
+    predicted_verify_ms: _builtins.float
+    """What the cost table expects of this step's Verify."""
+    @_builtins.property
+    def num_kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """These two have one entry for each sequence.
+        The prefix of the draft to verify. Their sum is the budget.
+        """
+
+    @_builtins.property
+    def draft_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Which of the request's `drafts` it comes from. Meaningless where nothing is kept."""
+
+    def __init__(
+        self,
+        *,
+        num_kept: _abc.Iterable[_builtins.int] | None = ...,
+        draft_indices: _abc.Iterable[_builtins.int] | None = ...,
+        predicted_verify_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_indices", b"draft_indices", "num_kept", b"num_kept", "predicted_verify_ms", b"predicted_verify_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SelectResponse: _TypeAlias = SelectResponse  # noqa: Y015
+
+@_typing.final
+class PlanRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class NamedDraftersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LANE_ID_FIELD_NUMBER: _builtins.int
+    COHORT_FIELD_NUMBER: _builtins.int
     RELEASED_IDS_FIELD_NUMBER: _builtins.int
     SEQUENCE_IDS_FIELD_NUMBER: _builtins.int
     LENGTHS_FIELD_NUMBER: _builtins.int
     NUM_REMAINING_FIELD_NUMBER: _builtins.int
     NUM_NEW_TOKENS_FIELD_NUMBER: _builtins.int
     NEW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    NUM_DECODING_FIELD_NUMBER: _builtins.int
-    NUM_PROMPT_ROWS_FIELD_NUMBER: _builtins.int
-    DRAFTS_FIELD_NUMBER: _builtins.int
-    TIMINGS_FIELD_NUMBER: _builtins.int
+    NAMED_DRAFTERS_FIELD_NUMBER: _builtins.int
     NUM_JOINING_FIELD_NUMBER: _builtins.int
+    NUM_ELSEWHERE_FIELD_NUMBER: _builtins.int
+    TIMINGS_FIELD_NUMBER: _builtins.int
     lane_id: _builtins.int
-    num_decoding: _builtins.int
-    num_prompt_rows: _builtins.int
-    """Rows of this step that belong to prompts."""
+    cohort: _builtins.int
     num_joining: _builtins.int
-    """Sequences that the lane holds beyond these, and that will decode once their prompts are computed."""
+    """The cohort's other sequences, which will decode once their prompts are computed."""
+    num_elsewhere: _builtins.int
+    """The sequences of the other cohort."""
     @_builtins.property
     def released_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sequences to forget."""
 
     @_builtins.property
     def sequence_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Every sequence that gets tokens in this step: first those that are decoding, then those whose prompt
-        ends in it. The next three fields have one entry for each.
+        """Every sequence that gets tokens in the step now under way. The next three fields have one entry for each,
+        as of that step's start.
         """
 
     @_builtins.property
@@ -112,8 +212,8 @@ class SelectRequest(_message.Message):
     @_builtins.property
     def new_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[_drafter_pb2.Drafts]:
-        """What each drafter proposed, for decoding sequences only."""
+    def named_drafters(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """For those that may use one drafter only, its name. A name that no drafter has means none."""
 
     @_builtins.property
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepTiming]:
@@ -123,25 +223,25 @@ class SelectRequest(_message.Message):
         self,
         *,
         lane_id: _builtins.int = ...,
+        cohort: _builtins.int = ...,
         released_ids: _abc.Iterable[_builtins.int] | None = ...,
         sequence_ids: _abc.Iterable[_builtins.int] | None = ...,
         lengths: _abc.Iterable[_builtins.int] | None = ...,
         num_remaining: _abc.Iterable[_builtins.int] | None = ...,
         num_new_tokens: _abc.Iterable[_builtins.int] | None = ...,
         new_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        num_decoding: _builtins.int = ...,
-        num_prompt_rows: _builtins.int = ...,
-        drafts: _abc.Iterable[_drafter_pb2.Drafts] | None = ...,
-        timings: _abc.Iterable[Global___StepTiming] | None = ...,
+        named_drafters: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         num_joining: _builtins.int = ...,
+        num_elsewhere: _builtins.int = ...,
+        timings: _abc.Iterable[Global___StepTiming] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "lane_id", b"lane_id", "lengths", b"lengths", "new_token_ids", b"new_token_ids", "num_decoding", b"num_decoding", "num_joining", b"num_joining", "num_new_tokens", b"num_new_tokens", "num_prompt_rows", b"num_prompt_rows", "num_remaining", b"num_remaining", "released_ids", b"released_ids", "sequence_ids", b"sequence_ids", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "lane_id", b"lane_id", "lengths", b"lengths", "named_drafters", b"named_drafters", "new_token_ids", b"new_token_ids", "num_elsewhere", b"num_elsewhere", "num_joining", b"num_joining", "num_new_tokens", b"num_new_tokens", "num_remaining", b"num_remaining", "released_ids", b"released_ids", "sequence_ids", b"sequence_ids", "timings", b"timings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SelectRequest: _TypeAlias = SelectRequest  # noqa: Y015
+Global___PlanRequest: _TypeAlias = PlanRequest  # noqa: Y015
 
 @_typing.final
 class StepTiming(_message.Message):
@@ -155,15 +255,20 @@ class StepTiming(_message.Message):
     VERIFY_MS_FIELD_NUMBER: _builtins.int
     OVERHEAD_MS_FIELD_NUMBER: _builtins.int
     NUM_PROMPT_ROWS_FIELD_NUMBER: _builtins.int
+    STEP_MS_FIELD_NUMBER: _builtins.int
+    NUM_EMITTED_FIELD_NUMBER: _builtins.int
     num_sequences: _builtins.int
     num_rows: _builtins.int
     context: _builtins.int
     """The mean length of its sequences."""
     verify_ms: _builtins.float
     overhead_ms: _builtins.float
-    """The rest of the step, less its drafting: scheduling, selection and transport."""
+    """Scheduling, selection and transport."""
     num_prompt_rows: _builtins.int
     """Of `num_rows`, those that were asked for prompts."""
+    step_ms: _builtins.float
+    """The whole step, with its drafting and any wait for the other cohort."""
+    num_emitted: _builtins.int
     def __init__(
         self,
         *,
@@ -173,58 +278,54 @@ class StepTiming(_message.Message):
         verify_ms: _builtins.float = ...,
         overhead_ms: _builtins.float = ...,
         num_prompt_rows: _builtins.int = ...,
+        step_ms: _builtins.float = ...,
+        num_emitted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "num_prompt_rows", b"num_prompt_rows", "num_rows", b"num_rows", "num_sequences", b"num_sequences", "overhead_ms", b"overhead_ms", "verify_ms", b"verify_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "num_emitted", b"num_emitted", "num_prompt_rows", b"num_prompt_rows", "num_rows", b"num_rows", "num_sequences", b"num_sequences", "overhead_ms", b"overhead_ms", "step_ms", b"step_ms", "verify_ms", b"verify_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepTiming: _TypeAlias = StepTiming  # noqa: Y015
 
 @_typing.final
-class SelectResponse(_message.Message):
+class PlanResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    NUM_KEPT_FIELD_NUMBER: _builtins.int
-    DRAFT_INDICES_FIELD_NUMBER: _builtins.int
     PLANS_FIELD_NUMBER: _builtins.int
     NUM_IDLE_STEPS_FIELD_NUMBER: _builtins.int
-    PREDICTED_VERIFY_MS_FIELD_NUMBER: _builtins.int
+    NUM_COHORTS_FIELD_NUMBER: _builtins.int
+    READING_DRAFTER_FIELD_NUMBER: _builtins.int
+    ROW_TILE_FIELD_NUMBER: _builtins.int
     num_idle_steps: _builtins.int
     """With no plans, the scheduler may skip this many calls, unless a sequence joins or leaves."""
-    predicted_verify_ms: _builtins.float
-    """What the cost table expects of this step's Verify."""
-    @_builtins.property
-    def num_kept(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """These two have one entry for each decoding sequence.
-        The prefix of the draft to verify. Their sum is the budget.
-        """
-
-    @_builtins.property
-    def draft_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Which of the request's `drafts` it comes from. Meaningless where nothing is kept."""
-
+    num_cohorts: _builtins.int
+    """2 if the lane should split its sequences in halves, so that one is drafted while the other is verified."""
+    reading_drafter: _builtins.str
+    """A drafter on hardware of its own, which should read prompts while the target does."""
+    row_tile: _builtins.int
+    """Of the verifier's cost table."""
     @_builtins.property
     def plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftPlan]:
-        """For the next step. A drafter without a plan isn't called."""
+        """For the cohort's next step. A drafter without a plan isn't called."""
 
     def __init__(
         self,
         *,
-        num_kept: _abc.Iterable[_builtins.int] | None = ...,
-        draft_indices: _abc.Iterable[_builtins.int] | None = ...,
         plans: _abc.Iterable[Global___DraftPlan] | None = ...,
         num_idle_steps: _builtins.int = ...,
-        predicted_verify_ms: _builtins.float = ...,
+        num_cohorts: _builtins.int = ...,
+        reading_drafter: _builtins.str = ...,
+        row_tile: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_indices", b"draft_indices", "num_idle_steps", b"num_idle_steps", "num_kept", b"num_kept", "plans", b"plans", "predicted_verify_ms", b"predicted_verify_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cohorts", b"num_cohorts", "num_idle_steps", b"num_idle_steps", "plans", b"plans", "reading_drafter", b"reading_drafter", "row_tile", b"row_tile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SelectResponse: _TypeAlias = SelectResponse  # noqa: Y015
+Global___PlanResponse: _TypeAlias = PlanResponse  # noqa: Y015
 
 @_typing.final
 class DraftPlan(_message.Message):

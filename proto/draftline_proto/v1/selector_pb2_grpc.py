@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from draftline_proto.v1 import selector_pb2 as draftline__proto_dot_v1_dot_selector__pb2
+from draftline_proto.v1 import status_pb2 as draftline__proto_dot_v1_dot_status__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -28,6 +29,9 @@ if _version_not_supported:
 class SelectorStub:
     """Spends the verification budget of one lane. All that it knows it can learn again, and no choice of its
     can change the text.
+
+    A step waits for Select alone. Learning and planning are in Plan, which is called while the verifier works.
+    All but Configure get FAILED_PRECONDITION if this lane hasn't configured this process.
     """
 
     def __init__(self, channel):
@@ -39,32 +43,81 @@ class SelectorStub:
         self.Configure = channel.unary_unary(
                 '/draftline.v1.Selector/Configure',
                 request_serializer=draftline__proto_dot_v1_dot_selector__pb2.ConfigureRequest.SerializeToString,
-                response_deserializer=draftline__proto_dot_v1_dot_selector__pb2.ConfigureResponse.FromString,
+                response_deserializer=draftline__proto_dot_v1_dot_status__pb2.SelectorStatus.FromString,
                 _registered_method=True)
         self.Select = channel.unary_unary(
                 '/draftline.v1.Selector/Select',
                 request_serializer=draftline__proto_dot_v1_dot_selector__pb2.SelectRequest.SerializeToString,
                 response_deserializer=draftline__proto_dot_v1_dot_selector__pb2.SelectResponse.FromString,
                 _registered_method=True)
+        self.Plan = channel.unary_unary(
+                '/draftline.v1.Selector/Plan',
+                request_serializer=draftline__proto_dot_v1_dot_selector__pb2.PlanRequest.SerializeToString,
+                response_deserializer=draftline__proto_dot_v1_dot_selector__pb2.PlanResponse.FromString,
+                _registered_method=True)
+        self.Report = channel.unary_unary(
+                '/draftline.v1.Selector/Report',
+                request_serializer=draftline__proto_dot_v1_dot_selector__pb2.ReportRequest.SerializeToString,
+                response_deserializer=draftline__proto_dot_v1_dot_status__pb2.SelectorStatus.FromString,
+                _registered_method=True)
+        self.SelectStream = channel.stream_stream(
+                '/draftline.v1.Selector/SelectStream',
+                request_serializer=draftline__proto_dot_v1_dot_selector__pb2.SelectRequest.SerializeToString,
+                response_deserializer=draftline__proto_dot_v1_dot_selector__pb2.SelectResponse.FromString,
+                _registered_method=True)
+        self.PlanStream = channel.stream_stream(
+                '/draftline.v1.Selector/PlanStream',
+                request_serializer=draftline__proto_dot_v1_dot_selector__pb2.PlanRequest.SerializeToString,
+                response_deserializer=draftline__proto_dot_v1_dot_selector__pb2.PlanResponse.FromString,
+                _registered_method=True)
 
 
 class SelectorServicer:
     """Spends the verification budget of one lane. All that it knows it can learn again, and no choice of its
     can change the text.
+
+    A step waits for Select alone. Learning and planning are in Plan, which is called while the verifier works.
+    All but Configure get FAILED_PRECONDITION if this lane hasn't configured this process.
     """
 
     def Configure(self, request, context):
         """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-        they change or a call has failed. The selector then forgets all sequences.
+        they change or a call has failed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Select(self, request, context):
-        """Chooses which slots to verify now, and what to draft in the next step.
-        FAILED_PRECONDITION if this lane hasn't configured this process: call Configure.
+        """Chooses which slots to verify now. A step without drafts doesn't call it.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Plan(self, request, context):
+        """Chooses what to draft in a cohort's next step. It follows every Select of that cohort.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Report(self, request, context):
+        """Called about once a second. The selector then also looks for changed cost tables.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SelectStream(self, request_iterator, context):
+        """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PlanStream(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -75,12 +128,32 @@ def add_SelectorServicer_to_server(servicer, server):
             'Configure': grpc.unary_unary_rpc_method_handler(
                     servicer.Configure,
                     request_deserializer=draftline__proto_dot_v1_dot_selector__pb2.ConfigureRequest.FromString,
-                    response_serializer=draftline__proto_dot_v1_dot_selector__pb2.ConfigureResponse.SerializeToString,
+                    response_serializer=draftline__proto_dot_v1_dot_status__pb2.SelectorStatus.SerializeToString,
             ),
             'Select': grpc.unary_unary_rpc_method_handler(
                     servicer.Select,
                     request_deserializer=draftline__proto_dot_v1_dot_selector__pb2.SelectRequest.FromString,
                     response_serializer=draftline__proto_dot_v1_dot_selector__pb2.SelectResponse.SerializeToString,
+            ),
+            'Plan': grpc.unary_unary_rpc_method_handler(
+                    servicer.Plan,
+                    request_deserializer=draftline__proto_dot_v1_dot_selector__pb2.PlanRequest.FromString,
+                    response_serializer=draftline__proto_dot_v1_dot_selector__pb2.PlanResponse.SerializeToString,
+            ),
+            'Report': grpc.unary_unary_rpc_method_handler(
+                    servicer.Report,
+                    request_deserializer=draftline__proto_dot_v1_dot_selector__pb2.ReportRequest.FromString,
+                    response_serializer=draftline__proto_dot_v1_dot_status__pb2.SelectorStatus.SerializeToString,
+            ),
+            'SelectStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.SelectStream,
+                    request_deserializer=draftline__proto_dot_v1_dot_selector__pb2.SelectRequest.FromString,
+                    response_serializer=draftline__proto_dot_v1_dot_selector__pb2.SelectResponse.SerializeToString,
+            ),
+            'PlanStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.PlanStream,
+                    request_deserializer=draftline__proto_dot_v1_dot_selector__pb2.PlanRequest.FromString,
+                    response_serializer=draftline__proto_dot_v1_dot_selector__pb2.PlanResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -93,6 +166,9 @@ def add_SelectorServicer_to_server(servicer, server):
 class Selector:
     """Spends the verification budget of one lane. All that it knows it can learn again, and no choice of its
     can change the text.
+
+    A step waits for Select alone. Learning and planning are in Plan, which is called while the verifier works.
+    All but Configure get FAILED_PRECONDITION if this lane hasn't configured this process.
     """
 
     @staticmethod
@@ -111,7 +187,7 @@ class Selector:
             target,
             '/draftline.v1.Selector/Configure',
             draftline__proto_dot_v1_dot_selector__pb2.ConfigureRequest.SerializeToString,
-            draftline__proto_dot_v1_dot_selector__pb2.ConfigureResponse.FromString,
+            draftline__proto_dot_v1_dot_status__pb2.SelectorStatus.FromString,
             options,
             channel_credentials,
             insecure,
@@ -139,6 +215,114 @@ class Selector:
             '/draftline.v1.Selector/Select',
             draftline__proto_dot_v1_dot_selector__pb2.SelectRequest.SerializeToString,
             draftline__proto_dot_v1_dot_selector__pb2.SelectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Plan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftline.v1.Selector/Plan',
+            draftline__proto_dot_v1_dot_selector__pb2.PlanRequest.SerializeToString,
+            draftline__proto_dot_v1_dot_selector__pb2.PlanResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Report(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/draftline.v1.Selector/Report',
+            draftline__proto_dot_v1_dot_selector__pb2.ReportRequest.SerializeToString,
+            draftline__proto_dot_v1_dot_status__pb2.SelectorStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SelectStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/draftline.v1.Selector/SelectStream',
+            draftline__proto_dot_v1_dot_selector__pb2.SelectRequest.SerializeToString,
+            draftline__proto_dot_v1_dot_selector__pb2.SelectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PlanStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/draftline.v1.Selector/PlanStream',
+            draftline__proto_dot_v1_dot_selector__pb2.PlanRequest.SerializeToString,
+            draftline__proto_dot_v1_dot_selector__pb2.PlanResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from draftline_proto.v1 import selector_pb2 as _selector_pb2
+from draftline_proto.v1 import status_pb2 as _status_pb2
 from grpc import aio as _aio
 import abc as _abc_1
 import grpc as _grpc
@@ -29,40 +30,59 @@ GRPC_VERSION: str
 class SelectorStub:
     """Spends the verification budget of one lane. All that it knows it can learn again, and no choice of its
     can change the text.
+
+    A step waits for Select alone. Learning and planning are in Plan, which is called while the verifier works.
+    All but Configure get FAILED_PRECONDITION if this lane hasn't configured this process.
     """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SelectorAsyncStub: ...
-    Configure: _grpc.UnaryUnaryMultiCallable[_selector_pb2.ConfigureRequest, _selector_pb2.ConfigureResponse]
+    Configure: _grpc.UnaryUnaryMultiCallable[_selector_pb2.ConfigureRequest, _status_pb2.SelectorStatus]
     """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-    they change or a call has failed. The selector then forgets all sequences.
+    they change or a call has failed.
     """
     Select: _grpc.UnaryUnaryMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]
-    """Chooses which slots to verify now, and what to draft in the next step.
-    FAILED_PRECONDITION if this lane hasn't configured this process: call Configure.
-    """
+    """Chooses which slots to verify now. A step without drafts doesn't call it."""
+    Plan: _grpc.UnaryUnaryMultiCallable[_selector_pb2.PlanRequest, _selector_pb2.PlanResponse]
+    """Chooses what to draft in a cohort's next step. It follows every Select of that cohort."""
+    Report: _grpc.UnaryUnaryMultiCallable[_selector_pb2.ReportRequest, _status_pb2.SelectorStatus]
+    """Called about once a second. The selector then also looks for changed cost tables."""
+    SelectStream: _grpc.StreamStreamMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]
+    """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
+    PlanStream: _grpc.StreamStreamMultiCallable[_selector_pb2.PlanRequest, _selector_pb2.PlanResponse]
 
 @_typing.type_check_only
 class SelectorAsyncStub(SelectorStub):
     """Spends the verification budget of one lane. All that it knows it can learn again, and no choice of its
     can change the text.
+
+    A step waits for Select alone. Learning and planning are in Plan, which is called while the verifier works.
+    All but Configure get FAILED_PRECONDITION if this lane hasn't configured this process.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Configure: _aio.UnaryUnaryMultiCallable[_selector_pb2.ConfigureRequest, _selector_pb2.ConfigureResponse]  # type: ignore[assignment]
+    Configure: _aio.UnaryUnaryMultiCallable[_selector_pb2.ConfigureRequest, _status_pb2.SelectorStatus]  # type: ignore[assignment]
     """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-    they change or a call has failed. The selector then forgets all sequences.
+    they change or a call has failed.
     """
     Select: _aio.UnaryUnaryMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]  # type: ignore[assignment]
-    """Chooses which slots to verify now, and what to draft in the next step.
-    FAILED_PRECONDITION if this lane hasn't configured this process: call Configure.
-    """
+    """Chooses which slots to verify now. A step without drafts doesn't call it."""
+    Plan: _aio.UnaryUnaryMultiCallable[_selector_pb2.PlanRequest, _selector_pb2.PlanResponse]  # type: ignore[assignment]
+    """Chooses what to draft in a cohort's next step. It follows every Select of that cohort."""
+    Report: _aio.UnaryUnaryMultiCallable[_selector_pb2.ReportRequest, _status_pb2.SelectorStatus]  # type: ignore[assignment]
+    """Called about once a second. The selector then also looks for changed cost tables."""
+    SelectStream: _aio.StreamStreamMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]  # type: ignore[assignment]
+    """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
+    PlanStream: _aio.StreamStreamMultiCallable[_selector_pb2.PlanRequest, _selector_pb2.PlanResponse]  # type: ignore[assignment]
 
 class SelectorServicer(metaclass=_abc_1.ABCMeta):
     """Spends the verification budget of one lane. All that it knows it can learn again, and no choice of its
     can change the text.
+
+    A step waits for Select alone. Learning and planning are in Plan, which is called while the verifier works.
+    All but Configure get FAILED_PRECONDITION if this lane hasn't configured this process.
     """
 
     @_abc_1.abstractmethod
@@ -70,9 +90,9 @@ class SelectorServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _selector_pb2.ConfigureRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_selector_pb2.ConfigureResponse, _abc.Awaitable[_selector_pb2.ConfigureResponse]]:
+    ) -> _typing.Union[_status_pb2.SelectorStatus, _abc.Awaitable[_status_pb2.SelectorStatus]]:
         """Introduces the lane's workers, so that the selector can find their cost tables. Sent again whenever
-        they change or a call has failed. The selector then forgets all sequences.
+        they change or a call has failed.
         """
 
     @_abc_1.abstractmethod
@@ -81,8 +101,37 @@ class SelectorServicer(metaclass=_abc_1.ABCMeta):
         request: _selector_pb2.SelectRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_selector_pb2.SelectResponse, _abc.Awaitable[_selector_pb2.SelectResponse]]:
-        """Chooses which slots to verify now, and what to draft in the next step.
-        FAILED_PRECONDITION if this lane hasn't configured this process: call Configure.
-        """
+        """Chooses which slots to verify now. A step without drafts doesn't call it."""
+
+    @_abc_1.abstractmethod
+    def Plan(
+        self,
+        request: _selector_pb2.PlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_selector_pb2.PlanResponse, _abc.Awaitable[_selector_pb2.PlanResponse]]:
+        """Chooses what to draft in a cohort's next step. It follows every Select of that cohort."""
+
+    @_abc_1.abstractmethod
+    def Report(
+        self,
+        request: _selector_pb2.ReportRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_status_pb2.SelectorStatus, _abc.Awaitable[_status_pb2.SelectorStatus]]:
+        """Called about once a second. The selector then also looks for changed cost tables."""
+
+    @_abc_1.abstractmethod
+    def SelectStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_selector_pb2.SelectRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_selector_pb2.SelectResponse], _abc.AsyncIterator[_selector_pb2.SelectResponse]]:
+        """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
+
+    @_abc_1.abstractmethod
+    def PlanStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_selector_pb2.PlanRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_selector_pb2.PlanResponse], _abc.AsyncIterator[_selector_pb2.PlanResponse]]: ...
 
 def add_SelectorServicer_to_server(servicer: SelectorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

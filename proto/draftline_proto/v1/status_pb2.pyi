@@ -189,7 +189,7 @@ class TableStatus(_message.Message):
     drifting_s: _builtins.float
     """For how long steps have run with the drift beyond a quarter, either way. Idle time doesn't count."""
     calibration_error: _builtins.float
-    """For a drafter: the recent mean of calibrated confidence less real acceptance, without its sign."""
+    """For a drafter: how far its calibrated confidences have lately been from real acceptance, from 0 to 1."""
     @_builtins.property
     def identity(self) -> _worker_pb2.Identity: ...
     def __init__(

@@ -46,6 +46,11 @@ class VerifierStub:
                 request_serializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
                 response_deserializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
                 _registered_method=True)
+        self.VerifyStream = channel.stream_stream(
+                '/draftline.v1.Verifier/VerifyStream',
+                request_serializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
+                _registered_method=True)
 
 
 class VerifierServicer:
@@ -68,6 +73,13 @@ class VerifierServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def VerifyStream(self, request_iterator, context):
+        """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VerifierServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_VerifierServicer_to_server(servicer, server):
             ),
             'Verify': grpc.unary_unary_rpc_method_handler(
                     servicer.Verify,
+                    request_deserializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyRequest.FromString,
+                    response_serializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyResponse.SerializeToString,
+            ),
+            'VerifyStream': grpc.stream_stream_rpc_method_handler(
+                    servicer.VerifyStream,
                     request_deserializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyRequest.FromString,
                     response_serializer=draftline__proto_dot_v1_dot_verifier__pb2.VerifyResponse.SerializeToString,
             ),
@@ -135,6 +152,33 @@ class Verifier:
             request,
             target,
             '/draftline.v1.Verifier/Verify',
+            draftline__proto_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
+            draftline__proto_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def VerifyStream(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/draftline.v1.Verifier/VerifyStream',
             draftline__proto_dot_v1_dot_verifier__pb2.VerifyRequest.SerializeToString,
             draftline__proto_dot_v1_dot_verifier__pb2.VerifyResponse.FromString,
             options,

@@ -41,6 +41,8 @@ class VerifierStub:
     The request asks, and the response is the truth: an engine may compute fewer tokens, trim drafts or
     preempt sequences. A malformed request gets INVALID_ARGUMENT and changes no sequence of its lane.
     """
+    VerifyStream: _grpc.StreamStreamMultiCallable[_verifier_pb2.VerifyRequest, _verifier_pb2.VerifyResponse]
+    """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
 
 @_typing.type_check_only
 class VerifierAsyncStub(VerifierStub):
@@ -54,6 +56,8 @@ class VerifierAsyncStub(VerifierStub):
     The request asks, and the response is the truth: an engine may compute fewer tokens, trim drafts or
     preempt sequences. A malformed request gets INVALID_ARGUMENT and changes no sequence of its lane.
     """
+    VerifyStream: _aio.StreamStreamMultiCallable[_verifier_pb2.VerifyRequest, _verifier_pb2.VerifyResponse]  # type: ignore[assignment]
+    """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
 
 class VerifierServicer(metaclass=_abc_1.ABCMeta):
     """Runs the target. A verifier serves one lane at a time and owns its KV blocks."""
@@ -76,5 +80,13 @@ class VerifierServicer(metaclass=_abc_1.ABCMeta):
         The request asks, and the response is the truth: an engine may compute fewer tokens, trim drafts or
         preempt sequences. A malformed request gets INVALID_ARGUMENT and changes no sequence of its lane.
         """
+
+    @_abc_1.abstractmethod
+    def VerifyStream(
+        self,
+        request_iterator: _MaybeAsyncIterator[_verifier_pb2.VerifyRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_verifier_pb2.VerifyResponse], _abc.AsyncIterator[_verifier_pb2.VerifyResponse]]:
+        """The same calls, answered in turn over one stream, which halves their cost. A failure ends the stream."""
 
 def add_VerifierServicer_to_server(servicer: VerifierServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

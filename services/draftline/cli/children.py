@@ -1,13 +1,13 @@
 """The processes of `--split`: started, watched, restarted and stopped."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import subprocess
 import sys
 import time
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from draftline.cli.main import ALREADY_REPORTED, FAILED
 from draftline.errors import DraftlineError
@@ -15,7 +15,9 @@ from draftline.errors import DraftlineError
 log = logging.getLogger(__name__)
 
 POLL_S = 0.1
-_MAX_DEATHS, _DEATHS_WINDOW_S = 5, 300
+_STEADY_S = 60  # a child that has run this long is restarted at once, whatever went before
+_MAX_DELAY_S = 30
+_EXIT_S = 3
 
 
 @dataclass
@@ -24,7 +26,8 @@ class _Child:
     command: list[str]
     env: dict[str, str]
     stdin: bytes
-    deaths: list[float] = field(default_factory=list)
+    num_quick_deaths: int = 0
+    restart_at: float | None = None
 
     def start(self) -> None:
         """Afresh and not forked, which gRPC doesn't survive. In a session of its own, so that Ctrl-C reaches
@@ -36,6 +39,7 @@ class _Child:
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
+        self.started_at, self.restart_at = time.monotonic(), None
         assert self.process.stdin
         with self.process.stdin:
             self.process.stdin.write(self.stdin)
@@ -55,11 +59,13 @@ class Children:
     async def watch(self) -> None:
         while True:
             for child in self._children.values():
-                if child.process.poll() is not None:
-                    self._restart(child)
+                if child.restart_at is None and child.process.poll() is not None:
+                    self._plan_restart(child)
+                if child.restart_at is not None and child.restart_at <= time.monotonic():
+                    child.start()
             await asyncio.sleep(POLL_S)
 
-    def _restart(self, child: _Child) -> None:
+    def _plan_restart(self, child: _Child) -> None:
         code, now = child.process.returncode, time.monotonic()
         what = f"The {child.name} (process {child.process.pid}) ended with code {code}"
         if not self.is_serving:
@@ -68,24 +74,25 @@ class Children:
             raise DraftlineError(
                 f"{what} as the server started. {advice}", ALREADY_REPORTED if has_told else "UNAVAILABLE"
             )
-        child.deaths = [when for when in child.deaths if now - when < _DEATHS_WINDOW_S] + [now]
-        if len(child.deaths) >= _MAX_DEATHS:
-            raise DraftlineError(
-                f"{what}, {_MAX_DEATHS} times within {_DEATHS_WINDOW_S} s. See the log above.", "UNAVAILABLE"
-            )
-        log.warning("%s.", what)
-        child.start()
+        # Never for good: a few requests that kill verifiers must not take the whole server down.
+        child.num_quick_deaths = child.num_quick_deaths + 1 if now - child.started_at < _STEADY_S else 0
+        delay_s = min(2 ** (child.num_quick_deaths - 4), _MAX_DELAY_S) if child.num_quick_deaths > 3 else 0
+        log.warning("%s.%s", what, f" It keeps ending, so it starts again in {delay_s} s." * bool(delay_s))
+        child.restart_at = now + delay_s
 
-    async def stop(self, drain_s: float) -> None:
-        """The gateway first, so that it drains while the others still work."""
-        processes = [child.process for child in self._children.values()]
+    async def stop(self, draining: Sequence[str], drain_s: float) -> None:
+        """Those whose names begin with `draining` go first, in that order, while the others still work."""
+        children, deadline = list(self._children.values()), time.monotonic() + drain_s
         try:
-            if (gateway := self._children.get("gateway")) and all(each.poll() is None for each in processes):
-                gateway.process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    await asyncio.to_thread(gateway.process.wait, drain_s + 5)
+            for kind in draining if self.is_serving else ():
+                processes = [child.process for child in children if child.name.startswith(kind)]
+                for process in processes:
+                    process.terminate()
+                deadline = max(deadline, time.monotonic()) + _EXIT_S
+                while time.monotonic() < deadline and any(each.poll() is None for each in processes):
+                    await asyncio.sleep(POLL_S / 5)
         finally:
-            for process in reversed(processes):  # none of them holds anything worth saving
-                process.kill()
-            for process in processes:
-                process.wait()
+            for child in reversed(children):  # none of them holds anything worth saving
+                child.process.kill()
+            for child in children:
+                child.process.wait()

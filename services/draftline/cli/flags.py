@@ -74,6 +74,7 @@ class Flag:
 
 
 _COUNT = _number(int, 1, 2**31 - 1)
+_SECONDS = _number(float, 0.1, 86400)
 _DTYPES = ("auto", "float32", "float64", "bfloat16", "float16")
 
 FLAGS = {
@@ -86,13 +87,22 @@ FLAGS = {
     "max_model_len": Flag("N", "most tokens in prompt and output (default: the model's)", _number(int, 8, 2**31 - 1)),
     "max_num_seqs": Flag("N", "most requests in a batch", _COUNT),
     "kv_cache_tokens": Flag("N", "size of the KV cache (default: from free memory)", _COUNT),
+    "kv_cache_share": Flag("X", "or this share of the memory that the weights leave", _number(float, 0.001, 1)),
     "no_prefix_cache": Flag("", "never reuse the KV blocks of an earlier request"),
     "draft": Flag("SPEC", "suffix, or a draft model's hub name or folder; repeatable", is_repeatable=True),
     "policy": Flag("P", "adaptive, dcut, tile, fixed:N or off", Policy.parse),
+    "policy_file": Flag("FILE", "take the policy from this file, and follow its changes", Path),
     "cost_tables": Flag("DIR", "folder of tables from `draftline profile` (default: time a few steps)", Path),
     "max_step_slowdown": Flag(
         "X", "adaptive keeps a step within this multiple of a plain one", _number(float, 1, 1000)
     ),
+    "admission": Flag("A", "the order of waiting requests: acceptance or fcfs", _choice("acceptance", "fcfs")),
+    "verify_timeout": Flag("S", "seconds that a step may run over before its lane gives up", _SECONDS),
+    "max_waiting": Flag("N", "most requests in the queue; more are refused", _COUNT),
+    "lease": Flag("S", "seconds until the requests of a silent lane go to another", _number(float, 0.5, 600)),
+    "redis_timeout": Flag("S", "seconds that open streams wait for a Redis that is away", _SECONDS),
+    "lanes": Flag("N", "with --split, how many lanes to run", _number(int, 1, 64)),
+    "lane_device": Flag("D", "with --split, each lane's device in turn; repeatable", _text, is_repeatable=True),
     "split": Flag("", "run each service as its own process, over gRPC and Redis"),
     "redis": Flag("URL", "keep the queue in this Redis"),
     "queue": Flag("NAME", "keeps this deployment apart from others in the same Redis", _name),
@@ -115,7 +125,8 @@ FLAGS = {
     "log_level": Flag("L", "debug, info, warning or error", _choice("debug", "info", "warning", "error")),
     "verifier": Flag("ADDR", "the lane's verifier"),
     "selector": Flag("ADDR", "the lane's selector"),
-    "drafter": Flag("ADDR", "the drafter service; without one, nothing is drafted"),
+    "drafter": Flag("ADDR", "a drafter service, beside those that join through Redis; repeatable", _text, True),
+    "advertise_host": Flag("H", "with --redis, the host at which lanes reach it (default: --host)", _text),
     "prompts": Flag("FILE", "JSON Lines, or text with one prompt a line; - is standard input", is_repeatable=True),
     "server": Flag("ADDR", "the gRPC address of a running server to ask"),
     "tls": Flag("", "reach that server over TLS"),
@@ -146,14 +157,17 @@ class Command:
 
 _CHECKPOINT = ("revision", "load_format", "max_model_len")
 _WORKER = ("draft", *_CHECKPOINT, "device", "dtype", "max_num_seqs", "kv_cache_tokens", "no_prefix_cache")
-_MODEL = (*_WORKER, "engine", "engine_arg")
-_SELECTION = ("policy", "cost_tables", "max_step_slowdown")
+_MODEL = (*_WORKER, "kv_cache_share", "engine", "engine_arg")
+_SELECTION = ("policy", "policy_file", "cost_tables", "max_step_slowdown")
+_SCHEDULING = ("admission", "verify_timeout", "lease")
+_QUEUEING = ("redis", "queue", "max_waiting", "redis_timeout")
+_LANE = ("redis", "queue", "verifier", "selector", "drafter", "max_num_seqs", *_SCHEDULING)
 _LISTENING = ("host", "grpc_port", "drain_timeout", "log_level", "log_format")
 _LIMITS = ("max_request_mib", "max_choices", "max_stop_strings", "max_stop_chars", "request_timeout")
 _PUBLIC = (*_LISTENING, "port", "api_key", "tls_cert", "tls_key", *_LIMITS)
 _PUBLIC_DEFAULTS = {"port": 8000}
 _CLIENT = ("server", "api_key", "tls", "tls_ca")
-SERVER_FLAGS = (*_MODEL, *_SELECTION, "split", "redis", "queue", "served_model_name")
+SERVER_FLAGS = (*_MODEL, *_SELECTION, *_SCHEDULING, "split", "lanes", "lane_device", *_QUEUEING, "served_model_name")
 _REQUESTS = ("prompts", "json", *_CLIENT, "concurrency", "max_tokens")
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
 
@@ -166,17 +180,20 @@ COMMANDS = {
     "status": Command("Show a running server's lanes and cost tables.", (*_CLIENT, "json"), takes_model=False),
     "run gateway": Command(
         "Run the public API alone.",
-        ("redis", "queue", *_CHECKPOINT, "served_model_name", *_PUBLIC, "lane_metrics"),
+        (*_QUEUEING, *_CHECKPOINT, "served_model_name", *_PUBLIC, "lane_metrics"),
         ("redis",),
         defaults=_PUBLIC_DEFAULTS,
     ),
     "run scheduler": Command(
         "Run a lane's step loop alone. It listens for health checks, and with --port for /metrics.",
-        ("redis", "queue", "verifier", "selector", "drafter", "max_num_seqs", *_LISTENING, "port", "trace_steps"),
+        (*_LANE, *_LISTENING, "port", "trace_steps"),
         ("redis", "verifier", "selector"),
         takes_model=False,
     ),
-    "run drafter": Command("Run the drafters for a target alone.", (*_WORKER, *_LISTENING)),
+    "run drafter": Command(
+        "Run the drafters for a target alone. With --redis they join the lanes' pool.",
+        (*_WORKER, "redis", "queue", "advertise_host", *_LISTENING),
+    ),
     "run selector": Command("Run a lane's selector alone.", (*_SELECTION, *_LISTENING), takes_model=False),
     "run verifier": Command("Run a lane's verifier alone.", (*_MODEL, *_LISTENING)),
 }
@@ -222,6 +239,8 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Settings]:
             parser.error(f"{origin} is required")
     if command.takes_model and not values["model"] and "server" not in values:
         parser.error("MODEL is required: a hub name or a folder")
+    if not values.get("split") and (values.get("lanes", 1) > 1 or "lane_device" in values):
+        parser.error("--lanes and --lane-device need --split, since each lane has processes of its own")
     return name, Settings(**values)
 
 

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 from draftline import rpc
 from draftline.cli import wiring, workers
@@ -13,11 +13,16 @@ from draftline.cli.gateway import open_gateway
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.gateway.tokenizer import Tokenizer
+from draftline.grpc_link import GrpcLink
+from draftline.grpc_worker import WorkerServer
 from draftline.scheduler.lane import Lane
-from draftline.transport import GrpcLink, Server, check_port
-from draftline_proto.v1.worker_pb2 import InfoRequest
+from draftline.scheduler.queue.redis import RedisQueue
+from draftline.transport import Server, check_port, join_address
+from draftline_proto.v1.worker_pb2 import Identity, InfoRequest
 
 log = logging.getLogger(__name__)
+
+_ANY_HOST = ("0.0.0.0", "::")
 
 
 async def run(settings: Settings, service: str) -> None:
@@ -28,33 +33,66 @@ async def run(settings: Settings, service: str) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _worker(
-    settings: Settings, build: Callable[[], object], methods: Sequence[rpc.Method[Any, Any]]
-) -> AsyncIterator[str]:
-    compute, server = ThreadPoolExecutor(1, "compute"), Server()
-    server.add_worker(await asyncio.wrap_future(compute.submit(build)), methods, compute)
-    async with wiring.listening(server, settings) as address:
-        await server.set_serving(True)
-        yield address
+async def _worker(settings: Settings, handlers: Mapping[str, object], executor: Executor | None) -> AsyncIterator[int]:
+    server = WorkerServer(handlers, executor)
+    port = server.start(settings.host, settings.grpc_port)
+    try:
+        yield port
+    finally:
+        await server.stop(settings.drain_timeout)
 
 
-def _verifier(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
-    def build() -> object:
-        return workers.build_verifier(workers.find_target(settings), settings)
-
-    return _worker(settings, build, [rpc.VERIFIER_INFO, rpc.VERIFY])
+def _if_threaded(compute: Executor, identities: Iterable[Identity]) -> Executor | None:
+    """OpenMP keeps a pool of threads for each thread that calls it. Other workers are spared the hop to one."""
+    return compute if any(identity.threads > 1 for identity in identities) else None
 
 
-def _drafter(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
-    def build() -> object:
-        target = workers.find_target(settings)
-        return workers.build_drafter(target, workers.find_drafts(target, settings.drafts_in_use), settings)
+@contextlib.asynccontextmanager
+async def _verifier(settings: Settings) -> AsyncIterator[str]:
+    compute, target = ThreadPoolExecutor(1, "compute"), await asyncio.to_thread(workers.find_target, settings)
+    verifier = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, settings))
+    executor = _if_threaded(compute, [verifier.info(InfoRequest()).identity])
+    async with _worker(settings, {rpc.VERIFIER: verifier}, executor) as port:
+        yield join_address(settings.host, port)
 
-    return _worker(settings, build, [rpc.DRAFTER_INFO, rpc.PROPOSE])
+
+@contextlib.asynccontextmanager
+async def _drafter(settings: Settings) -> AsyncIterator[str]:
+    async with contextlib.AsyncExitStack() as stack:
+        compute, target = ThreadPoolExecutor(1, "compute"), await asyncio.to_thread(workers.find_target, settings)
+        queue = (
+            await stack.enter_async_context(wiring.open_redis(settings, target.revision)) if settings.redis else None
+        )
+        drafts = await asyncio.to_thread(workers.find_drafts, target, settings.drafts_in_use)
+        drafter = await asyncio.wrap_future(compute.submit(workers.build_drafter, target, drafts, settings))
+        executor = _if_threaded(compute, [spec.identity for spec in drafter.info(InfoRequest()).drafters])
+        port = await stack.enter_async_context(_worker(settings, {rpc.DRAFTER: drafter}, executor))
+        if queue:
+            host = settings.advertise_host or (socket.gethostname() if settings.host in _ANY_HOST else settings.host)
+            await stack.enter_async_context(_in_pool(queue, join_address(host, port)))
+        yield join_address(settings.host, port)
 
 
-def _selector(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
-    return _worker(settings, lambda: wiring.build_selector(settings), [rpc.CONFIGURE, rpc.SELECT])
+@contextlib.asynccontextmanager
+async def _in_pool(queue: RedisQueue, address: str) -> AsyncIterator[None]:
+    async def stay() -> None:
+        while True:
+            with contextlib.suppress(DraftlineError):  # lanes keep the pool that they know while Redis is away
+                await queue.announce(address)
+            await asyncio.sleep(1)
+
+    try:
+        async with wiring.in_background(stay()):
+            yield
+    finally:
+        with contextlib.suppress(DraftlineError):
+            await queue.announce(address, is_staying=False)
+
+
+@contextlib.asynccontextmanager
+async def _selector(settings: Settings) -> AsyncIterator[str]:
+    async with _worker(settings, {rpc.SELECTOR: wiring.build_selector(settings)}, None) as port:
+        yield join_address(settings.host, port)
 
 
 @contextlib.asynccontextmanager
@@ -62,7 +100,7 @@ async def _gateway(settings: Settings) -> AsyncIterator[str]:
     wiring.hide_torch()
     target = await asyncio.to_thread(workers.find_target, settings)
     async with (
-        wiring.open_redis(settings.redis or "", target.revision) as queue,
+        wiring.open_redis(settings, target.revision) as queue,
         open_gateway(target, Tokenizer(target), queue, settings) as address,
     ):
         yield address
@@ -71,17 +109,19 @@ async def _gateway(settings: Settings) -> AsyncIterator[str]:
 @contextlib.asynccontextmanager
 async def _scheduler(settings: Settings) -> AsyncIterator[str]:
     verifier, selector = GrpcLink(settings.verifier), GrpcLink(settings.selector)
-    drafter = GrpcLink(settings.drafter) if settings.drafter else None
-    url, server = settings.redis or "", Server()
-    await wiring.check_redis(url)  # a wrong URL shouldn't have to wait for the model to load
+    drafters, server = {address: GrpcLink(address) for address in settings.drafter}, Server()
+    await wiring.check_redis(settings)  # a wrong URL shouldn't have to wait for the model to load
     async with (
         wiring.listening(server, settings) as address,
-        wiring.open_redis(url, await _served_revision(verifier, settings.verifier)) as queue,
+        wiring.open_redis(settings, await _served_revision(verifier, settings.verifier)) as queue,
+        wiring.open_lane(queue, verifier, selector, drafters, settings) as lane,
+        wiring.in_background(_report_health(lane, server)),
     ):
-        lane = Lane(queue, verifier, selector, drafter, settings.max_num_seqs)
-        async with wiring.in_background(lane.run()), wiring.in_background(_report_health(lane, server)):
-            await lane.is_ready.wait()
+        await lane.is_ready.wait()
+        try:
             yield address
+        finally:
+            await lane.drain(settings.drain_timeout)
 
 
 async def _report_health(lane: Lane, server: Server) -> None:

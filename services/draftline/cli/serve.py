@@ -12,8 +12,6 @@ from draftline.cli.settings import Settings
 from draftline.cli.split import split_server
 from draftline.gateway.tokenizer import Tokenizer
 from draftline.rpc import LocalLink
-from draftline.scheduler.lane import Lane
-from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.memory import MemoryQueue
 from draftline.scheduler.queue.redis import RedisQueue
 from draftline.transport import check_port
@@ -42,9 +40,9 @@ async def _single_process(settings: Settings) -> AsyncIterator[str]:
         # What can be refused quickly comes first.
         selector = wiring.build_selector(settings)
         target = await asyncio.to_thread(workers.find_target, settings)
-        queue: MemoryQueue | RedisQueue = MemoryQueue(QueueLimits())
+        queue: MemoryQueue | RedisQueue = MemoryQueue(wiring.queue_limits(settings))
         if settings.redis:
-            queue = await stack.enter_async_context(wiring.open_redis(settings.redis, target.revision))
+            queue = await stack.enter_async_context(wiring.open_redis(settings, target.revision))
         drafts = await asyncio.to_thread(workers.find_drafts, target, settings.drafts_in_use)
         tokenizer = await asyncio.to_thread(Tokenizer, target)
 
@@ -53,13 +51,7 @@ async def _single_process(settings: Settings) -> AsyncIterator[str]:
         stack.callback(compute.shutdown, wait=False)
         verifier = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, settings))
         drafter = await asyncio.wrap_future(compute.submit(workers.build_drafter, target, drafts, settings))
-        lane = Lane(
-            queue,
-            LocalLink(verifier, compute),
-            LocalLink(selector),
-            LocalLink(drafter, compute),
-            settings.max_num_seqs,
-        )
-        await stack.enter_async_context(wiring.in_background(lane.run()))
+        links = LocalLink(verifier, compute), LocalLink(selector), {"this process": LocalLink(drafter, compute)}
+        lane = await stack.enter_async_context(wiring.open_lane(queue, *links, settings))
         await lane.is_ready.wait()
         yield await stack.enter_async_context(open_gateway(target, tokenizer, queue, settings))

@@ -19,14 +19,24 @@ class Settings:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     kv_cache_tokens: int | None = None
+    kv_cache_share: float = 0.6
     no_prefix_cache: bool = False
 
     draft: list[str] = field(default_factory=lambda: ["suffix"])
     policy: Policy = field(default_factory=lambda: Policy("adaptive"))
     cost_tables: Path | None = None
+    policy_file: Path | None = None
     max_step_slowdown: float = DEFAULT_MAX_STEP_SLOWDOWN
 
+    admission: str = "acceptance"
+    verify_timeout: float = 60.0
+    max_waiting: int = 4096
+    lease: float = 6.0
+    redis_timeout: float = 30.0
+
     split: bool = False
+    lanes: int = 1
+    lane_device: list[str] = field(default_factory=list)
     redis: str | None = None
     queue: str = "default"
     drain_timeout: float = 20.0
@@ -50,7 +60,8 @@ class Settings:
 
     verifier: str = ""
     selector: str = ""
-    drafter: str | None = None
+    drafter: list[str] = field(default_factory=list)
+    advertise_host: str | None = None
 
     words: list[str] = field(default_factory=list)  # all positional arguments, MODEL included
     prompts: list[str] = field(default_factory=list)
@@ -73,4 +84,4 @@ class Settings:
 
     @property
     def drafts_in_use(self) -> list[str]:
-        return [] if self.policy.name == "off" else list(dict.fromkeys(self.draft))
+        return [] if self.policy.name == "off" and not self.policy_file else list(dict.fromkeys(self.draft))

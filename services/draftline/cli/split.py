@@ -8,15 +8,18 @@ import shutil
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 
+from draftline import machine
 from draftline.cli import wiring, workers
 from draftline.cli.children import POLL_S, Children
 from draftline.cli.flags import COMMANDS, FLAGS, option, variable
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.gateway.tokenizer import Tokenizer
-from draftline.transport import GrpcLink, check_port, join_address
+from draftline.grpc_link import GrpcLink
+from draftline.transport import check_port, join_address
 
 _LOOPBACK = "127.0.0.1"
 _SECRETS = ("redis", "api_key")  # kept off command lines, which other users can read
@@ -25,38 +28,50 @@ _SECRETS = ("redis", "api_key")  # kept off command lines, which other users can
 @contextlib.asynccontextmanager
 async def split_server(settings: Settings) -> AsyncIterator[str]:
     redis_server = "" if settings.redis else _find_redis_server()
-    await asyncio.to_thread(_check_inputs, settings)
+    # Pinned, or a child that restarts after the hub's branch has moved would load another model.
+    settings = replace(settings, revision=await asyncio.to_thread(_check_inputs, settings))
     children = Children()
     try:
         async with wiring.in_background(children.watch()):
             if settings.redis:
-                await wiring.check_redis(settings.redis)
+                await wiring.check_redis(settings)
             else:
-                settings = replace(settings, redis=await _start_redis(children, redis_server))
+                settings = await _start_redis(children, redis_server, settings)
             # One at a time: the workers time themselves as they start, and mustn't compete for the cores.
             inner = replace(settings, host=_LOOPBACK, grpc_port=0, port=None, draft=settings.drafts_in_use)
-            inner = replace(
-                inner,
-                selector=await _start_service(children, "selector", inner),
-                verifier=await _start_service(children, "verifier", inner),
-                drafter=await _start_service(children, "drafter", inner) if inner.draft else None,
-            )
-            _, address = await asyncio.gather(
-                _start_service(children, "scheduler", inner), _start_service(children, "gateway", settings)
+            lanes = [await _start_lane_workers(children, inner, number) for number in range(settings.lanes)]
+            # It listens on loopback, so it isn't announced in a Redis that other machines may share.
+            drafter = [await _start_service(children, "drafter", replace(inner, redis=None))] if inner.draft else []
+            address, *_ = await asyncio.gather(
+                _start_service(children, "gateway", settings),
+                *(_start_service(children, "scheduler", replace(lane, drafter=drafter), of) for of, lane in lanes),
             )
             children.is_serving = True
             yield address
     finally:
-        await children.stop(settings.drain_timeout)
+        await children.stop(["gateway", "scheduler"], settings.drain_timeout)
 
 
-def _check_inputs(settings: Settings) -> None:
-    """Mistakes that a late child would find only after the model has loaded."""
+async def _start_lane_workers(children: Children, settings: Settings, number: int) -> tuple[str, Settings]:
+    """Returns the words that tell the lane's processes apart, and its scheduler's settings."""
+    of = f" of lane {number + 1}" if settings.lanes > 1 else ""
+    devices = list(islice(cycle(settings.lane_device or [settings.device]), settings.lanes))
+    num_sharing = devices.count(devices[number])
+    own = replace(settings, device=devices[number], kv_cache_share=settings.kv_cache_share / num_sharing)
+    threads = {"OMP_NUM_THREADS": str(max(1, machine.compute_threads() // settings.lanes))}
+    selector = await _start_service(children, "selector", own, of)
+    verifier = await _start_service(children, "verifier", own, of, threads)
+    return of, replace(settings, selector=selector, verifier=verifier)
+
+
+def _check_inputs(settings: Settings) -> str | None:
+    """Mistakes that a late child would find only after the model has loaded. Returns the target's hub commit."""
     wiring.hide_torch()
     wiring.build_selector(settings)
     target = workers.find_target(settings)
     workers.find_drafts(target, settings.drafts_in_use)
     Tokenizer(target)
+    return target.hub_commit
 
 
 def _find_redis_server() -> str:
@@ -66,23 +81,25 @@ def _find_redis_server() -> str:
     raise DraftlineError("--split needs Redis, and redis-server is not on PATH. Install it, or give --redis URL.")
 
 
-async def _start_redis(children: Children, program: str) -> str:
+async def _start_redis(children: Children, program: str, settings: Settings) -> Settings:
     port, password = check_port(_LOOPBACK, 0), secrets.token_hex(16)
     # On standard input, where other users cannot read the password. The file name keeps it from loading a
     # dump.rdb that happens to lie here; nothing is saved.
     config = f'bind {_LOOPBACK}\nport {port}\nrequirepass {password}\nsave ""\ndbfilename draftline-{port}.rdb\n'
     children.start("redis-server", [program, "-"], dict(os.environ), config.encode())
-    url = f"redis://:{password}@{_LOOPBACK}:{port}"
+    settings = replace(settings, redis=f"redis://:{password}@{_LOOPBACK}:{port}")
     for _ in range(100):
         with contextlib.suppress(DraftlineError):
-            await wiring.check_redis(url)
-            return url
+            await wiring.check_redis(settings)
+            return settings
         await asyncio.sleep(POLL_S)
-    await wiring.check_redis(url)
-    return url
+    await wiring.check_redis(settings)
+    return settings
 
 
-async def _start_service(children: Children, service: str, settings: Settings) -> str:
+async def _start_service(
+    children: Children, service: str, settings: Settings, of: str = "", default_env: dict[str, str] | None = None
+) -> str:
     """Returns its address once it is ready."""
     settings = replace(settings, grpc_port=check_port(settings.host, settings.grpc_port))
     command = COMMANDS[f"run {service}"]
@@ -102,7 +119,7 @@ async def _start_service(children: Children, service: str, settings: Settings) -
     env |= {variable(name): getattr(settings, name) or "" for name in _SECRETS if name in command.flags}
     # OpenMP's idle threads spin for milliseconds by default, on the very cores that the next service needs.
     env.setdefault("GOMP_SPINCOUNT", "10000")
-    children.start(service, args, env)
+    children.start(service + of, args, (default_env or {}) | env)
 
     address = join_address(settings.host, settings.grpc_port)
     while True:

@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
 
 from draftline.cli.settings import Settings
 from draftline.costs.folder import TableFolder
-from draftline.scheduler.queue.contract import QueueLimits
+from draftline.grpc_link import GrpcLink
+from draftline.rpc import Link
+from draftline.scheduler.lane import Lane, LaneOptions
+from draftline.scheduler.pool import DrafterPool
+from draftline.scheduler.queue.contract import LaneQueue, QueueLimits
 from draftline.scheduler.queue.redis import RedisQueue
 from draftline.selector.service import SelectorService
 from draftline.transport import Server
@@ -28,17 +32,37 @@ async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
         task.cancel()
 
 
+def queue_limits(settings: Settings) -> QueueLimits:
+    expiry_s = max(QueueLimits.expiry_s, 2 * settings.lease)
+    return QueueLimits(settings.max_waiting, settings.lease, expiry_s, settings.redis_timeout)
+
+
 @contextlib.asynccontextmanager
-async def open_redis(url: str, revision: str) -> AsyncIterator[RedisQueue]:
-    async with contextlib.aclosing(RedisQueue(url, revision, QueueLimits())) as queue:
+async def open_redis(settings: Settings, revision: str) -> AsyncIterator[RedisQueue]:
+    queue = RedisQueue(settings.redis or "", settings.queue, revision, queue_limits(settings))
+    async with contextlib.aclosing(queue):
         await queue.check()
         yield queue
 
 
-async def check_redis(url: str) -> None:
+async def check_redis(settings: Settings) -> None:
     """For when the revision isn't known yet."""
-    async with open_redis(url, "none"):
+    async with open_redis(settings, ""):
         pass
+
+
+@contextlib.asynccontextmanager
+async def open_lane(
+    queue: LaneQueue, verifier: Link, selector: Link, drafters: Mapping[str, Link], settings: Settings
+) -> AsyncIterator[Lane]:
+    """Gives it at once, ready or not. At the end it hands back whatever it still holds."""
+    options = LaneOptions(settings.max_num_seqs, settings.admission, settings.verify_timeout)
+    lane = Lane(queue, verifier, selector, DrafterPool(drafters, GrpcLink), options)
+    async with in_background(lane.run()):
+        try:
+            yield lane
+        finally:
+            await lane.drain(0)
 
 
 @contextlib.asynccontextmanager
@@ -52,4 +76,4 @@ async def listening(server: Server, settings: Settings) -> AsyncIterator[str]:
 
 def build_selector(settings: Settings) -> SelectorService:
     folder = TableFolder(settings.cost_tables) if settings.cost_tables else None
-    return SelectorService(settings.policy, folder, settings.max_step_slowdown)
+    return SelectorService(settings.policy, folder, settings.max_step_slowdown, settings.policy_file)

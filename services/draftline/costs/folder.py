@@ -28,6 +28,10 @@ class TableFolder:
         files = sorted(self._tables, key=self._stamps.__getitem__, reverse=True)
         return [table for file in files for table in self._tables[file]]
 
+    def file_name(self, table: Table) -> str:
+        """Empty if it isn't one of these."""
+        return next((file.name for file, tables in self._tables.items() if table in tables), "")
+
     def refresh(self) -> bool:
         """Whether anything changed. A file that turns invalid keeps its last good tables."""
         stamps = self._scan()

@@ -13,33 +13,38 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 
 from draftline.errors import DraftlineError
+from draftline.gateway.acceptance import AcceptanceModel
 from draftline.gateway.queue import GatewayQueue
 from draftline_proto.v1.queue_pb2 import Failure, QueuedRequest, Update
 
 log = logging.getLogger(__name__)
 
 _MAX_SILENCE_S = 30.0
+_MAX_LIVE_UPDATES = 8  # each keeps the whole step's message alive, so a client's further backlog is kept as bytes
 
 
 @dataclass
 class _Stream:
     request: QueuedRequest  # its tokens grow as updates arrive, which also bounds the buffer
-    buffer: asyncio.Queue[Update] = field(default_factory=asyncio.Queue)
+    buffer: asyncio.Queue[Update | bytes] = field(default_factory=asyncio.Queue)
     is_submitted: bool = False
     num_misses: int = 0  # checks in a row that didn't find it queued
+    num_accepted: int = 0
+    num_rejected: int = 0
 
 
 class Relay:
-    def __init__(self, queue: GatewayQueue, check_every_s: float = 1.0, max_outage_s: float = 30.0) -> None:
+    def __init__(self, queue: GatewayQueue, check_every_s: float = 1.0) -> None:
         self._queue = queue
         self._check_every_s = check_every_s
-        self._max_outage_s = max_outage_s
+        self._acceptance = AcceptanceModel()
         self._streams: dict[str, _Stream] = {}  # the unfinished ones, by their id in the queue
         self._done_ids: list[str] = []
         self._has_done = asyncio.Event()
 
     async def updates(self, request: QueuedRequest) -> AsyncGenerator[Update]:
         """Up to the final one. Closing the generator cancels the request."""
+        request.predicted_acceptance = self._acceptance.predict(request)
         stream = _Stream(request)
         self._register(stream)
         try:
@@ -47,6 +52,8 @@ class Relay:
             stream.is_submitted = True
             while True:
                 update = await stream.buffer.get()
+                if isinstance(update, bytes):
+                    update = Update.FromString(update)
                 if update.HasField("failure"):
                     raise DraftlineError(update.failure.message, update.failure.code)
                 yield update
@@ -54,6 +61,7 @@ class Relay:
                     return
         finally:
             self._forget(stream)
+            self._acceptance.learn(request, stream.num_accepted, stream.num_rejected)
 
     async def run(self) -> None:
         """Until it is cancelled."""
@@ -101,7 +109,9 @@ class Relay:
             return
         stream.request.token_ids.extend(update.token_ids)
         stream.num_misses = 0
-        stream.buffer.put_nowait(update)
+        stream.num_accepted += update.num_accepted
+        stream.num_rejected += update.num_accepted < update.num_kept
+        stream.buffer.put_nowait(update if stream.buffer.qsize() < _MAX_LIVE_UPDATES else update.SerializeToString())
         if update.finish_reason or update.HasField("failure"):
             self._forget(stream)
 
@@ -124,7 +134,7 @@ class Relay:
                 if away_since is None:
                     log.warning("Streams wait: %s", error)
                     away_since = time.monotonic()
-                if time.monotonic() - away_since >= self._max_outage_s:
+                if time.monotonic() - away_since >= self._queue.limits.max_outage_s:
                     for stream in list(self._streams.values()):
                         stream.buffer.put_nowait(Update(failure=Failure(code=error.code, message=str(error))))
                         self._forget(stream)

@@ -1,11 +1,9 @@
-"""Which requests a lane takes, and which sequences a step holds. Pure: no I/O and no clock."""
+"""Which sequences a step holds. Pure: no I/O and no clock."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from draftline.scheduler.queue.contract import MAX_LAPSES, Claim
 from draftline.scheduler.sequence import Sequence
-from draftline_proto.v1.queue_pb2 import Failure
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
 
 # While anyone decodes, a step takes only this share of its usual prompt rows, so that streams keep flowing.
@@ -14,55 +12,62 @@ _BUSY_SHARE = 0.25
 
 @dataclass
 class Batch:
+    cohort: int = 0
     rows: dict[Sequence, int] = field(default_factory=dict)  # uncomputed tokens to compute; oldest sequence first
     decoding: list[Sequence] = field(default_factory=list)
     starting: list[Sequence] = field(default_factory=list)  # their prompt ends in this step
-    num_joining: int = 0  # the sequences that are neither
+    num_joining: int = 0  # the cohort's sequences that are neither
+    num_elsewhere: int = 0  # in the other cohort
     num_prompt_rows: int = 0
     is_short_of_blocks: bool = False
 
 
-def refusal(claim: Claim, verifier: VerifierInfo) -> Failure | None:
-    """Why a request can't run, if it can't."""
-    if claim.num_lapses >= MAX_LAPSES:
-        message = f"The request lost its lane {MAX_LAPSES} times in a row and was given up. See the server's log."
-        return Failure(code="INTERNAL", message=message)
-    request = claim.request
-    needed = request.num_prompt_tokens + 1
-    if needed > verifier.max_model_len:
-        problem = f"the verifier's context holds {verifier.max_model_len}. Shorten it or raise its --max-model-len."
-    else:
-        needed = needed if request.is_open_ended else min(request.max_length, verifier.max_model_len)
-        if needed <= verifier.kv_cache_tokens:
-            return None
-        problem = (
-            f"the KV cache holds {verifier.kv_cache_tokens}. Shorten it, lower max_tokens or raise --kv-cache-tokens."
-        )
-    return Failure(code="INVALID_ARGUMENT", message=f"The request needs room for {needed} tokens but {problem}")
+def share_out(sequences: Collection[Sequence], cohort: int, num_cohorts: int) -> bool:
+    """Evens the cohorts out, and says whether any sequence moved.
+
+    A cohort only ever gives sequences away, since the other's may be in the middle of a step.
+    """
+    own = [sequence for sequence in sequences if sequence.cohort == cohort]
+    num_kept = -(-len(sequences) // num_cohorts) if cohort < num_cohorts else 0
+    for sequence in own[num_kept:]:
+        sequence.cohort = 1 - cohort
+    return len(own) > num_kept
 
 
-def schedule(sequences: Iterable[Sequence], num_free_tokens: int, verifier: VerifierInfo) -> Batch:
+def schedule(sequences: Collection[Sequence], cohort: int, num_free_tokens: int, verifier: VerifierInfo) -> Batch:
     """Every decoding sequence advances. Prompts follow in order of age, in chunks, as far as blocks allow."""
-    sequences = list(sequences)
-    batch = Batch(decoding=[sequence for sequence in sequences if sequence.is_decoding])
-    max_prompt_rows = max(1, int(verifier.max_prompt_rows * (_BUSY_SHARE if batch.decoding else 1)))
+    own = [sequence for sequence in sequences if sequence.cohort == cohort]
+    decoding = [sequence for sequence in own if 0 < sequence.num_computed == len(sequence.tokens) - 1]
+    batch = Batch(cohort, dict.fromkeys(decoding, 1), decoding, num_elsewhere=len(sequences) - len(own))
+    if len(decoding) < len(own):
+        _add_prompts(batch, sequences, num_free_tokens, verifier)
+        batch.rows = {sequence: batch.rows[sequence] for sequence in own if sequence in batch.rows}
+        batch.num_joining = len(own) - len(decoding) - len(batch.starting)
+    return batch
+
+
+def _add_prompts(batch: Batch, sequences: Collection[Sequence], num_free_tokens: int, verifier: VerifierInfo) -> None:
+    is_busy = bool(batch.decoding or batch.num_elsewhere)
+    max_prompt_rows = max(1, int(verifier.max_prompt_rows * (_BUSY_SHARE if is_busy else 1)))
     # Each running sequence is owed the rest of its prompt and a block to grow into. Admitting beyond
     # that would only get the newcomer preempted.
     running = [sequence for sequence in sequences if sequence.num_computed]
     spare = num_free_tokens - sum(sequence.num_uncomputed + verifier.block_tokens for sequence in running)
+    is_alone = not running
+    # A suspect's next lapse is its last, so no other prompt starts, and might kill the lane, until it has a token.
+    has_suspect = any(sequence.is_suspect for sequence in sequences)
     for sequence in sequences:
-        if sequence.is_decoding:
-            batch.rows[sequence] = 1
-            continue
         if not sequence.num_computed:
+            if has_suspect and not sequence.is_suspect:
+                continue
             spare -= len(sequence.tokens) + verifier.block_tokens
-            if spare < 0 and (running or batch.rows):
+            if spare < 0 and not is_alone:
                 batch.is_short_of_blocks = True
                 continue
-        if num_rows := min(sequence.num_uncomputed, max_prompt_rows - batch.num_prompt_rows):
+            is_alone = False
+        num_rows = min(sequence.num_uncomputed, max_prompt_rows - batch.num_prompt_rows)
+        if num_rows and sequence.cohort == batch.cohort and sequence not in batch.rows:
             batch.rows[sequence] = num_rows
             batch.num_prompt_rows += num_rows
             if num_rows == sequence.num_uncomputed:
                 batch.starting.append(sequence)
-    batch.num_joining = len(sequences) - len(batch.decoding) - len(batch.starting)
-    return batch

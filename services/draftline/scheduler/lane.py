@@ -1,29 +1,41 @@
-"""The step loop of one lane: requests join and leave at every step."""
+"""A lane's life: it finds its workers, claims requests for the step loop, reports, and at last drains."""
 
 import asyncio
 import contextlib
 import logging
-import secrets
+import socket
 import time
-from itertools import islice
+from dataclasses import dataclass
 
 from draftline import rpc
 from draftline.errors import DraftlineError
-from draftline.packed import pack_batch, split
-from draftline.scheduler.batching import Batch, refusal, schedule
+from draftline.scheduler.admission import refusal
+from draftline.scheduler.drafting import Drafting
+from draftline.scheduler.loop import StepLoop
+from draftline.scheduler.observer import LaneObserver
 from draftline.scheduler.outbox import Outbox
-from draftline.scheduler.queue.contract import MAX_LAPSES, Claim, LaneQueue
+from draftline.scheduler.pool import DrafterPool
+from draftline.scheduler.queue.contract import Claim, LaneQueue
+from draftline.scheduler.roster import Roster
+from draftline.scheduler.selection import Selection
 from draftline.scheduler.sequence import Sequence
-from draftline.scheduler.speculation import Speculation
-from draftline_proto.v1.queue_pb2 import Failure
-from draftline_proto.v1.selector_pb2 import StepTiming
-from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest, VerifyResponse
+from draftline_proto.v1.selector_pb2 import ConfigureRequest
+from draftline_proto.v1.status_pb2 import LANE_STATE_DRAINING, LANE_STATE_SERVING, LANE_STATE_UNAVAILABLE, LaneStatus
+from draftline_proto.v1.verifier_pb2 import VerifierInfo
 from draftline_proto.v1.worker_pb2 import InfoRequest
 
 log = logging.getLogger(__name__)
 
-_VERIFY_TIMEOUT_S = 600.0  # a large model's prompt chunk on a small CPU takes minutes
 _RETRY_S = 0.25
+_REPORT_S = 1.0
+_HAND_BACK_S = 1.0  # of the drain time
+
+
+@dataclass(frozen=True)
+class LaneOptions:
+    max_num_seqs: int = 64
+    admission: str = "acceptance"  # or "fcfs"
+    verify_timeout_s: float = 60.0  # beyond ten times the slowest step that is known
 
 
 class Lane:
@@ -32,177 +44,201 @@ class Lane:
         queue: LaneQueue,
         verifier: rpc.Link,
         selector: rpc.Link,
-        drafter: rpc.Link | None,
-        max_num_seqs: int,
+        pool: DrafterPool,
+        options: LaneOptions,
+        observer: LaneObserver | None = None,
     ) -> None:
-        self.is_ready = asyncio.Event()
-        self._id = secrets.randbits(64)
-        self._queue = queue
-        self._verifier = verifier
-        self._max_num_seqs = max_num_seqs
-        self._sequences: dict[int, Sequence] = {}  # oldest first
-        self._speculation = Speculation(self._id, selector, drafter)
-        self._outbox = Outbox(queue, self._sequences)
-        self._info = VerifierInfo()
-        self._num_steps = 0
-        self._num_free_tokens = 0
-        self._released_ids: list[int] = []
-        self._has_work = asyncio.Event()
-        self._has_room = asyncio.Event()
-        self._claiming = asyncio.Lock()
+        self.is_ready = asyncio.Event()  # its verifier answers, and in time
+        self._queue, self._verifier, self._pool, self._options = queue, verifier, pool, options
+        self._roster = Roster(options.max_num_seqs, observer or LaneObserver())
+        self._drafting, self._selection = Drafting(pool), Selection(selector)
+        self._outbox = Outbox(queue, self._roster.sequences, self._roster.room)
+        self._loop: StepLoop | None = None
+        self._is_draining = self._has_stopped = False
+        self._has_company = False  # another lane serves the same revision
+        self._claiming, self._reporting, self._refreshing = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
 
     async def run(self) -> None:
         """Until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._outbox.run())
-            tasks.create_task(self._speculation.keep_connected())
-            tasks.create_task(self._claim_requests())
+            for work in (self._outbox.run, self._claim_requests, self._keep_reporting, self._keep_refreshing):
+                tasks.create_task(work())
             while True:
-                await self._connect()
+                loop = await self._connect()
                 try:
-                    while True:
-                        await self._wait_for_work()
-                        await self._step()
-                except DraftlineError as error:
-                    log.warning("The verifier failed, so its requests go back to the queue: %s", error)
-                    await self._abandon_all()
+                    async with asyncio.TaskGroup() as serving:
+                        serving.create_task(loop.run())
+                        serving.create_task(self._watch_idle_verifier())
+                except* DraftlineError as failures:
+                    log.warning("The verifier failed, so its requests go back to the queue: %s", _first(failures))
+                self.is_ready.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self._queue.limits.lease_s):  # they lapse all the same, only later
+                        await self._give_back(is_lapse=True)
+                await self._report()
 
-    async def _step(self) -> None:
-        started = time.perf_counter()
-        batch = self._schedule()
-        drafts = await self._speculation.propose(batch)  # no call when every depth is 0
-        kept = await self._speculation.select(batch, drafts)
-        verified = await self._verify(batch, kept)
-        self._advance(batch, verified)
-        if batch.rows:
-            step_ms = (time.perf_counter() - started) * 1000 - sum(each.round_trip_ms for each in drafts)
-            self._speculation.record(_timing(batch, verified, step_ms))
-        await self._outbox.end_step()
+    async def drain(self, timeout_s: float) -> None:
+        """Generates until the lane is idle or its time is nearly up, and hands back the rest."""
+        if self._has_stopped:
+            return
+        deadline, self._is_draining = time.monotonic() + timeout_s - _HAND_BACK_S, True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(max(timeout_s, _HAND_BACK_S)):
+                await self._report()
+                while time.monotonic() < deadline and await self._has_work():
+                    await asyncio.sleep(_RETRY_S / 5)
+                self._has_stopped = True
+                if count := await self._give_back(is_lapse=False):
+                    log.info("Handed %d requests back to the queue.", count)
+                await self._report()
 
-    def _schedule(self) -> Batch:
-        for sequence in [sequence for sequence in self._sequences.values() if sequence.is_over]:
-            del self._sequences[sequence.id]
-            self._released_ids.append(sequence.id)
-            self._speculation.release(sequence)
-        batch = schedule(self._sequences.values(), self._num_free_tokens, self._info)
-        if batch.is_short_of_blocks or len(self._sequences) >= self._max_num_seqs:
-            self._has_room.clear()  # another lane may do better with what waits
-        else:
-            self._has_room.set()
-        return batch
-
-    async def _verify(self, batch: Batch, kept: dict[Sequence, list[int]]) -> VerifyResponse:
-        """An empty batch is sent too: it carries the last releases."""
-        self._num_steps += 1
-        drafts = [kept.get(sequence, ()) for sequence in batch.rows]
-        request = VerifyRequest(
-            lane_id=self._id,
-            step=self._num_steps,
-            batch=pack_batch([sequence.entry(sequence.verifier_length) for sequence in batch.rows], self._released_ids),
-            max_rows=batch.rows.values(),
-            depths=[len(draft) for draft in drafts],
-            draft_token_ids=[token for draft in drafts for token in draft],
-        )
-        response = await self._verifier.call(rpc.VERIFY, request, _VERIFY_TIMEOUT_S)
-        if response.step != request.step:
-            raise DraftlineError(f"It answered step {response.step} when asked for {request.step}.", "INTERNAL")
-        self._released_ids.clear()
-        return response
-
-    def _advance(self, batch: Batch, verified: VerifyResponse) -> None:
-        """Believes the response and not the request: an engine may chunk, trim or preempt on its own."""
-        self._num_free_tokens = verified.num_free_tokens
-        missing, failures = set(verified.missing_ids), dict(verified.failures)
-        all_logprobs = iter(verified.logprobs)
-        all_emitted = split(verified.token_ids, verified.num_emitted)
-        columns = zip(batch.rows, verified.num_computed, verified.num_verified, all_emitted, strict=True)
-        for sequence, num_computed, num_verified, emitted in columns:
-            wants_logprobs = sequence.claim.request.sampling.HasField("logprobs")
-            logprobs = list(islice(all_logprobs, len(emitted))) if wants_logprobs else []
-            failure = failures.get(sequence.id)
-            if emitted and not sequence.is_over:
-                num_accepted = len(emitted) if failure else len(emitted) - 1
-                self._outbox.add(sequence, sequence.advance(emitted, num_verified, num_accepted, logprobs))
-            if failure and not sequence.is_over:
-                self._outbox.add(sequence, sequence.end(Failure(code="INTERNAL", message=failure)))
-            sequence.num_computed = num_computed
-            sequence.verifier_length = 0 if sequence.id in missing else len(sequence.tokens)
-        for sequence_id in verified.preempted_ids:
-            if preempted := self._sequences.get(sequence_id):
-                preempted.num_computed = 0
-
-    async def _wait_for_work(self) -> None:
-        if not self._sequences:
-            await self._speculation.flush_releases()
-        while not self._sequences:
-            self._has_work.clear()
-            await self._has_work.wait()
-
-    async def _claim_requests(self) -> None:
-        while True:
-            await self.is_ready.wait()
-            await self._has_room.wait()
-            async with self._claiming:
-                room = self._max_num_seqs - len(self._sequences)
-                if room <= 0:
-                    self._has_room.clear()
-                elif self.is_ready.is_set():
-                    await self._claim(room)
-
-    async def _claim(self, room: int) -> None:
-        has_suspect = any(sequence.num_lapses == MAX_LAPSES - 1 for sequence in self._sequences.values())
+    async def _has_work(self) -> bool:
+        if self._roster.sequences or self._has_company or not self.is_ready.is_set():
+            return bool(self._roster.sequences)
         try:
-            for claim in await self._queue.claim(room, not has_suspect, wait_s=0.5):
-                self._admit(claim)
-        except DraftlineError:  # the gateway and the outbox report an outage
+            return bool((await self._queue.status()).num_waiting or self._roster.sequences)
+        except DraftlineError:
+            return False
+
+    async def _connect(self) -> StepLoop:
+        while not (info := await self._ask_verifier()):
             await asyncio.sleep(_RETRY_S)
-
-    def _admit(self, claim: Claim) -> None:
-        room = min(self._info.max_model_len, self._info.kv_cache_tokens)
-        sequence = Sequence(claim, max_length=min(claim.request.max_length, room))
-        failure = refusal(claim, self._info)
-        if failure or sequence.num_remaining <= 0:  # it is that long if a lane with more room had it before
-            self._outbox.add(sequence, sequence.end(failure))
-        else:
-            self._sequences[sequence.id] = sequence
-            self._has_work.set()
-
-    async def _connect(self) -> None:
-        while True:
-            try:
-                info = await self._verifier.call(rpc.VERIFIER_INFO, InfoRequest(), timeout_s=5)
-                break
-            except DraftlineError:
-                await asyncio.sleep(_RETRY_S)
-        if self._info.HasField("identity") and info.identity.revision != self._info.identity.revision:
+        if self._loop and info.identity.revision != self._loop.info.identity.revision:
             raise DraftlineError(  # or one stream would hold the tokens of two models
                 "The verifier came back with another model revision than this lane's queue is for. "
                 "Start the scheduler again.",
                 "FAILED_PRECONDITION",
             )
-        self._info, self._num_free_tokens = info, info.kv_cache_tokens
-        await self._speculation.connect(self._info)
-        self._has_room.set()
+        if self._loop:
+            log.info("The verifier is back.")
+        parts = self._roster, self._drafting, self._selection, self._outbox
+        self._loop = loop = StepLoop(self._verifier, info, *parts, self._options.verify_timeout_s)
+        self._pool.attach(self._verifier if info.has_attached_drafters else None)
+        await self._report()  # which finds the pool
+        await self._refresh()
+        await self._report(is_ready=True)  # first, so that a gateway which is told of it finds it in the queue
         self.is_ready.set()
+        return loop
 
-    async def _abandon_all(self) -> None:
-        self.is_ready.clear()
-        async with self._claiming:  # a claim under way would take them straight back, and cost each a second lapse
-            claims = [sequence.claim for sequence in self._sequences.values() if not sequence.is_over]
-        for sequence in self._sequences.values():
-            sequence.is_over = True
-        self._schedule()
+    async def _ask_verifier(self) -> VerifierInfo | None:
+        with contextlib.suppress(DraftlineError):
+            return await self._verifier.call(rpc.VERIFIER_INFO, InfoRequest(), timeout_s=5)
+        return None
+
+    async def _watch_idle_verifier(self) -> None:
+        """Or a lane whose verifier is gone would pass for healthy, and blame the next request."""
+        while True:
+            await asyncio.sleep(_REPORT_S)
+            if not self._roster.sequences:
+                try:
+                    await self._verifier.call(rpc.VERIFIER_INFO, InfoRequest(), self._options.verify_timeout_s)
+                except DraftlineError as error:
+                    if error.code != "DEADLINE_EXCEEDED" or not self._roster.sequences:  # a step has its own deadline
+                        raise
+
+    async def _claim_requests(self) -> None:
+        roster = self._roster
+        while True:
+            await self.is_ready.wait()
+            if not roster.room().num_free or self._has_stopped or (self._is_draining and self._has_company):
+                roster.may_have_room.clear()
+                await roster.may_have_room.wait()
+                continue
+            try:
+                if not await self._claim():
+                    await self._queue.wait_for_requests(wait_s=0.5)
+            except DraftlineError:  # the gateway and the outbox report an outage
+                await asyncio.sleep(_RETRY_S)
+
+    async def _claim(self) -> bool:
+        roster = self._roster
+        async with self._claiming:
+            if self._has_stopped or not self.is_ready.is_set():
+                return True
+            allow_suspect = not any(sequence.is_suspect for sequence in roster.sequences.values())
+            patience_s = roster.patience.seconds if self._options.admission == "acceptance" else 0.0
+            claims = await self._queue.claim(roster.room(), allow_suspect, patience_s)
+            for claim in claims:
+                self._admit(claim)
+        return bool(claims)
+
+    def _admit(self, claim: Claim) -> None:
+        assert self._loop
+        info = self._loop.info
+        sequence = Sequence(claim, min(claim.request.max_length, info.max_model_len, info.kv_cache_tokens))
+        failure = refusal(claim, info, self._pool.known_names)
+        if failure or len(sequence.tokens) >= sequence.max_length:  # that long if a lane with more room had it before
+            self._outbox.add(sequence, sequence.last_update(failure))
+            self._outbox.send()
+        else:
+            self._roster.add(sequence)
+
+    async def _give_back(self, is_lapse: bool) -> int:
+        """All that the lane holds, with every token that it has generated."""
+        roster = self._roster
+        try:
+            async with self._claiming:  # a claim under way would take them straight back
+                claims = [sequence.claim for sequence in roster.sequences.values() if not sequence.outcome]
+        finally:
+            for sequence in list(roster.sequences.values()):
+                sequence.outcome = sequence.outcome or "returned"
+                if is_lapse and self._loop:  # it has ended, and won't remove them itself
+                    self._loop.remove(sequence)
+            roster.settle()
+        await self._outbox.flush()
         if claims:
-            with contextlib.suppress(DraftlineError):  # they lapse all the same, only later
-                await self._queue.abandon(claims)
+            with contextlib.suppress(DraftlineError):
+                await self._queue.give_back(claims, is_lapse)
+        return len(claims)
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(min(_REPORT_S, self._queue.limits.lease_s / 3))
+            await self._report()
+
+    async def _report(self, is_ready: bool = False) -> None:
+        async with self._reporting:
+            status = self._status(is_ready or self.is_ready.is_set())
+            self._roster.observer.reported(status)
+            with contextlib.suppress(DraftlineError):
+                neighbours = await self._queue.report(status, self._roster.room())
+                self._pool.meet(neighbours, status.id)
+                self._has_company = any(lane_id != status.id for lane_id in neighbours.lane_ids)
+        self._roster.may_have_room.set()
+
+    def _status(self, is_ready: bool) -> LaneStatus:
+        status = LaneStatus(
+            id=self._roster.lane_id,
+            host=socket.gethostname(),
+            num_running=len(self._roster.sequences),
+            max_num_seqs=self._options.max_num_seqs,
+            num_cohorts=self._roster.num_cohorts,
+            drafters=self._pool.homes,
+            selector=self._selection.status,
+        )
+        if not self._has_stopped:
+            state = LANE_STATE_DRAINING if self._is_draining else LANE_STATE_SERVING
+            status.state = state if is_ready else LANE_STATE_UNAVAILABLE
+        if loop := self._loop:
+            status.identity.CopyFrom(loop.info.identity)
+            status.kv_cache_tokens = loop.info.kv_cache_tokens
+            status.num_free_tokens = min(loop.num_free_tokens, loop.info.kv_cache_tokens)
+        return status
+
+    async def _keep_refreshing(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_S)
+            await self.is_ready.wait()
+            await self._refresh()
+
+    async def _refresh(self) -> None:
+        """The pool's members, and what the selector knows of the workers."""
+        async with self._refreshing:
+            assert self._loop
+            await self._pool.refresh(self._loop.info.identity.revision)
+            workers = ConfigureRequest(lane_id=self._loop.id, verifier=self._loop.info, drafters=self._pool.specs)
+            await self._selection.refresh(workers)
 
 
-def _timing(batch: Batch, verified: VerifyResponse, step_ms: float) -> StepTiming:
-    return StepTiming(
-        num_sequences=len(batch.rows),
-        num_rows=sum(batch.rows.values()) + sum(verified.num_verified),
-        num_prompt_rows=batch.num_prompt_rows,
-        context=sum(verified.num_computed) // len(batch.rows),
-        verify_ms=verified.verify_ms,
-        overhead_ms=max(0.0, step_ms - verified.verify_ms),
-    )
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

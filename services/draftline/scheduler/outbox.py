@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import time
+from collections.abc import Callable, Mapping
 
 from draftline.errors import DraftlineError
-from draftline.scheduler.queue.contract import Commit, LaneQueue
+from draftline.scheduler.queue.contract import Commit, LaneQueue, Room
 from draftline.scheduler.sequence import Sequence
 from draftline_proto.v1.queue_pb2 import Update
 
@@ -13,50 +15,72 @@ log = logging.getLogger(__name__)
 
 _MAX_STEPS_AHEAD = 16
 _RETRY_S = 0.25
+_RENEW_S = 0.1  # for sequences that got no token. That is also how their cancelling is learnt
 
 
 class Outbox:
-    def __init__(self, queue: LaneQueue, sequences: dict[int, Sequence]) -> None:
+    def __init__(self, queue: LaneQueue, sequences: Mapping[int, Sequence], room: Callable[[], Room]) -> None:
         self._queue = queue
         self._sequences = sequences  # the lane's own, live
+        self._room = room
         self._unsent: dict[Sequence, Commit] = {}
         self._num_steps_ahead = 0
+        self._renewed_at = 0.0
         self._is_due = asyncio.Event()
         self._has_room = asyncio.Event()
+        self._is_empty = asyncio.Event()
+        self._is_empty.set()
 
     def add(self, sequence: Sequence, update: Update) -> None:
-        self._unsent.setdefault(sequence, Commit(sequence.claim)).updates.append(update)
+        if commit := self._unsent.get(sequence):
+            commit.updates.append(update)
+        else:
+            self._unsent[sequence] = Commit(sequence.claim, [update])
+
+    def send(self) -> None:
+        """In the background: what a step has added."""
+        self._num_steps_ahead += 1
+        self._is_empty.clear()
         self._is_due.set()
 
-    async def end_step(self) -> None:
+    async def wait_for_room(self) -> None:
         """Returns at once, unless the lane is too far ahead of its commits."""
-        self._is_due.set()
-        self._num_steps_ahead += 1
-        if self._num_steps_ahead > _MAX_STEPS_AHEAD:
+        while self._num_steps_ahead > _MAX_STEPS_AHEAD:
             self._has_room.clear()
             await self._has_room.wait()
 
+    async def flush(self) -> None:
+        await self._is_empty.wait()
+
     async def run(self) -> None:
         """One round trip after each step, and a heartbeat during a step that outlasts part of a lease."""
+        lease_s = self._queue.limits.lease_s
         while True:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._queue.limits.lease_s / 4):
+                async with asyncio.timeout(lease_s / 4):
                     await self._is_due.wait()
             self._is_due.clear()
-            renewals = {each: Commit(each.claim) for each in self._sequences.values() if not each.is_over}
-            commits, self._unsent = renewals | self._unsent, {}
+            commits, self._unsent = self._unsent, {}
+            if time.monotonic() - self._renewed_at > min(_RENEW_S, lease_s / 8):
+                self._renewed_at = time.monotonic()
+                silent = [each for each in self._sequences.values() if not (each.outcome or each in commits)]
+                commits |= {each: Commit(each.claim) for each in silent}
             self._num_steps_ahead = 0
             self._has_room.set()
             if commits:
-                for sequence, is_held in zip(commits, await self._send(list(commits.values())), strict=True):
-                    sequence.is_over |= not is_held
+                self._is_empty.clear()
+                for sequence, is_held in zip(commits, await self._commit(list(commits.values())), strict=True):
+                    if not is_held:
+                        sequence.outcome = sequence.outcome or "dropped"
+            if not self._is_due.is_set():
+                self._is_empty.set()
 
-    async def _send(self, commits: list[Commit]) -> list[bool]:
+    async def _commit(self, commits: list[Commit]) -> list[bool]:
         """A resend is only harmless if it is the very same, so nothing is added between tries."""
         has_failed = False
         while True:
             try:
-                return await self._queue.commit(commits)
+                return await self._queue.commit(commits, self._room())
             except DraftlineError as error:
                 if not has_failed:
                     log.warning("Commits wait: %s", error)

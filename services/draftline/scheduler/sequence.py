@@ -1,73 +1,98 @@
 """A request's tokens and state in a lane."""
 
 import secrets
+import time
 from collections.abc import Sequence as Items
 
-from draftline.packed import Entry
-from draftline.scheduler.queue.contract import Claim
-from draftline_proto.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, Logprobs
+from draftline.scheduler.observer import Outcome
+from draftline.scheduler.queue.contract import MAX_LAPSES, Claim
+from draftline_proto.v1.common_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED
 from draftline_proto.v1.queue_pb2 import Failure, Update
-from draftline_proto.v1.worker_pb2 import SequenceStart
+from draftline_proto.v1.worker_pb2 import Batch, SequenceStart
 
 
 class Sequence:
-    def __init__(self, claim: Claim, max_length: int) -> None:
+    def __init__(self, claim: Claim, max_length: int, cohort: int = 0) -> None:
+        request = claim.request
         self.id = secrets.randbits(64)
         self.claim = claim
-        self.tokens = list(claim.request.token_ids)
+        self.tokens = list(request.token_ids)
         self.max_length = max_length
+        self.cohort = cohort
+        self.admitted_at = time.monotonic()
         self.num_computed = 0
+        self.num_cached = 0
         self.num_lapses = claim.num_lapses
-        self.is_over = False  # finished, failed, cancelled or lost
-        # How many of its tokens each service has been told.
+        self.outcome: Outcome | None = None  # None while it goes on
+        self.request_id, self.named_drafter = request.id, request.drafter
+        self.wants_logprobs = request.sampling.HasField("logprobs")
+        # How many of its tokens the queue and each service have been told.
+        self.sent_length = self.selector_length = len(self.tokens)
         self.verifier_length = 0
-        self.selector_length = len(self.tokens)
-        self.drafter_lengths: dict[str, int] = {}
-        self._stop_token_ids = frozenset(claim.request.stop_token_ids)
+        self._finish_reason = FINISH_REASON_UNSPECIFIED
+        self._stop_token_ids = frozenset(request.stop_token_ids)
 
     @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.num_computed
 
     @property
-    def num_remaining(self) -> int:
-        return self.max_length - len(self.tokens)
+    def is_suspect(self) -> bool:
+        return self.num_lapses == MAX_LAPSES - 1
 
-    @property
-    def is_decoding(self) -> bool:
-        return self.num_computed > 0 and self.num_uncomputed == 1
+    def start(self) -> SequenceStart:
+        request = self.claim.request
+        return SequenceStart(
+            sequence_id=self.id,
+            sampling=request.sampling,
+            num_prompt_tokens=request.num_prompt_tokens,
+            cache_salt=request.cache_salt,
+            stop_token_ids=request.stop_token_ids if request.sampling.min_tokens else (),
+        )
 
-    def entry(self, base_length: int) -> Entry:
-        """What a worker that holds `base_length` of its tokens needs."""
-        start = None
-        if base_length == 0:
-            request = self.claim.request
-            start = SequenceStart(
-                sequence_id=self.id, sampling=request.sampling, num_prompt_tokens=request.num_prompt_tokens
-            )
-        return Entry(self.id, base_length, self.tokens[base_length:], start)
-
-    def advance(self, emitted: list[int], num_kept: int, num_accepted: int, logprobs: Items[Logprobs]) -> Update:
+    def advance(self, emitted: list[int]) -> None:
         """Takes the tokens one at a time, as plain decoding would, and drops those past the end."""
-        update = Update(id=self.claim.request.id, offset=len(self.tokens), num_kept=num_kept)
+        tokens, self.num_lapses = self.tokens, 0
         for token in emitted:
-            self.tokens.append(token)
-            if token in self._stop_token_ids:
-                update.finish_reason = FINISH_REASON_STOP
-            elif self.num_remaining == 0:
-                update.finish_reason = FINISH_REASON_LENGTH
-            if update.finish_reason:
-                self.is_over = True
-                break
-        count = len(self.tokens) - update.offset
-        update.token_ids.extend(emitted[:count])
-        update.logprobs.extend(logprobs[:count])
-        update.num_accepted = min(count, num_accepted)
-        self.num_lapses = 0
-        return update
+            tokens.append(token)
+            if (is_stop := token in self._stop_token_ids) or len(tokens) == self.max_length:
+                self.outcome = "finished"
+                self._finish_reason = FINISH_REASON_STOP if is_stop else FINISH_REASON_LENGTH
+                return
 
-    def end(self, failure: Failure | None = None) -> Update:
-        """Ends it with no more tokens: with this failure, or else for its length."""
-        self.is_over = True
+    def take_update(self, num_kept: int, num_accepted: int) -> Update:
+        """The tokens that the queue hasn't been told."""
+        offset, self.sent_length = self.sent_length, len(self.tokens)
+        return Update(
+            id=self.request_id,
+            offset=offset,
+            token_ids=self.tokens[offset:],
+            num_kept=num_kept,
+            num_accepted=min(num_accepted, self.sent_length - offset),
+            finish_reason=self._finish_reason,
+        )
+
+    def last_update(self, failure: Failure | None) -> Update:
+        """An end with no more tokens: with this failure, or else for its length."""
         reason = FINISH_REASON_UNSPECIFIED if failure else FINISH_REASON_LENGTH
-        return Update(id=self.claim.request.id, offset=len(self.tokens), failure=failure, finish_reason=reason)
+        return Update(id=self.request_id, offset=len(self.tokens), failure=failure, finish_reason=reason)
+
+
+def pack_sequences(sequences: Items[Sequence], base_lengths: list[int], released_ids: list[int]) -> Batch:
+    """What a worker needs that holds `base_lengths` of their tokens."""
+    token_ids: list[int] = []
+    num_new_tokens, starts = [], []
+    for sequence, base_length in zip(sequences, base_lengths, strict=True):
+        num_new_tokens.append(num_new := len(sequence.tokens) - base_length)
+        if num_new:
+            token_ids += sequence.tokens[base_length:]
+            if not base_length:
+                starts.append(sequence.start())
+    return Batch(
+        released_ids=released_ids,
+        starts=starts,
+        sequence_ids=[sequence.id for sequence in sequences],
+        base_lengths=base_lengths,
+        num_new_tokens=num_new_tokens,
+        token_ids=token_ids,
+    )

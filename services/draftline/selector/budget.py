@@ -38,7 +38,8 @@ class Ranking:
         return self.num_sequences + running_total(self.survivals)
 
     def ms_by_budget(self, step: Step) -> Floats:
-        return step.ms_by_budget(len(self)) + running_total(step.attention_ms(self.sequences, self.depths))
+        ms = step.ms_by_budget(len(self))
+        return ms + running_total(step.attention_ms(self.sequences, self.depths)) if step.has_attention_tile else ms
 
     def kept(self, budget: int) -> Ints:  # [sequences]
         return np.bincount(self.sequences[:budget], minlength=self.num_sequences)
@@ -59,10 +60,10 @@ def adaptive_budget(
     best_rate, best = -1.0, depths
     for allowed_depths in choices:
         ranking = Ranking.of(survivals, allowed_depths)
-        verify_ms = ranking.ms_by_budget(step)
+        step_ms = step.total_ms(ranking.ms_by_budget(step), draft_ms)
         # The drafting is already paid for, so rows that add nothing are allowed even if it broke the bound.
-        is_allowed = verify_ms <= max(max_slowdown * verify_ms[0] - draft_ms, verify_ms[0])
-        rates = ranking.worth_by_budget() / (verify_ms + draft_ms) * is_allowed
+        is_allowed = step_ms <= max(step.limit_ms(max_slowdown), step_ms[0])
+        rates = ranking.worth_by_budget() / step_ms * is_allowed
         budget = int(rates.argmax())
         if rates[budget] > best_rate:
             nudged = min(max(budget + nudge, 0), len(ranking))
@@ -73,7 +74,7 @@ def adaptive_budget(
 def dcut_budget(survivals: Floats, depths: Ints, step: Step, draft_ms: float) -> Ints:
     """The best of the paper's four shares of the rows."""
     ranking, count = Ranking.of(survivals, depths), len(depths)
-    rates = ranking.worth_by_budget() / (ranking.ms_by_budget(step) + draft_ms)
+    rates = ranking.worth_by_budget() / step.total_ms(ranking.ms_by_budget(step), draft_ms)
     budgets = [max(0, math.ceil(share * count * (DCUT_DEPTH + 1)) - count) for share in _DCUT_SHARES]
     return ranking.kept(max((min(budget, len(ranking)) for budget in budgets), key=lambda budget: rates[budget]))
 

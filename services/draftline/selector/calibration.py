@@ -13,13 +13,14 @@ from draftline.costs.predict import Floats
 
 _FIT_DECAY = 0.998  # per label
 _FIT_PRIOR = np.diag([20.0, 5.0])  # how firmly the scale and the bias start at 1 and 0
+_NUM_BINS = 5
 _RATE_DECAY = 0.95  # per step
 _PRIOR_RATE = 0.7
 _OWN_PRIOR = 6.0  # a sequence needs about this many labels before they outweigh the drafter's average
 
 
 def logit(confidences: Floats) -> Floats:
-    clipped = np.clip(np.nan_to_num(confidences), 1e-3, 1 - 1e-3)
+    clipped = np.minimum(np.maximum(confidences, 1e-3), 1 - 1e-3)
     return np.asarray(np.log(clipped / (1 - clipped)))
 
 
@@ -63,6 +64,12 @@ class Calibration:
         self._curvature = np.zeros((2, 2))
         self._hits, self._trials = 4 * _PRIOR_RATE, 4.0
         self._offered, self._asked = 1.0, 1.0
+        self._bin_errors, self._num_binned = np.zeros(_NUM_BINS), 0.0
+
+    @property
+    def error(self) -> float:
+        """The expected calibration error of recent labels: confidence less acceptance, in bins of like confidence."""
+        return float(np.abs(self._bin_errors).sum() / max(self._num_binned, 1))
 
     @property
     def coverage(self) -> float:
@@ -77,8 +84,8 @@ class Calibration:
     def biases(self, histories: Sequence[History]) -> Floats:
         return np.array([self.bias + history.bias for history in histories])
 
-    def confidences(self, logits: Floats, histories: Sequence[History]) -> Floats:  # [sequences, depth]
-        return _sigmoid(self.scale * logits + self.biases(histories)[:, None])
+    def confidences(self, logits: Floats, biases: Floats) -> Floats:
+        return _sigmoid(self.scale * logits + biases)
 
     def fade(self, share: float) -> None:
         """The acceptance stays, but weighs less against the next few labels."""
@@ -101,13 +108,16 @@ class Calibration:
         if not labels:
             return
         owners, logits, accepted = (np.array(column) for column in zip(*labels, strict=True))
-        predicted = _sigmoid(self.scale * logits + self.biases(histories)[owners])
+        predicted = self.confidences(logits, self.biases(histories)[owners])
         errors = accepted - predicted
         weights = np.maximum(predicted * (1 - predicted), 0.02)  # the floor keeps a sure miss from a wild jump
+        bins, decay = np.minimum(predicted * _NUM_BINS, _NUM_BINS - 1).astype(int), _FIT_DECAY ** len(labels)
+        self._bin_errors = self._bin_errors * decay + np.bincount(bins, errors, _NUM_BINS)
+        self._num_binned = self._num_binned * decay + len(labels)
 
         # One Newton step of logistic regression, with the curvature of earlier labels fading.
         features = np.stack([logits, np.ones(len(logits))])
-        self._curvature = self._curvature * _FIT_DECAY ** len(labels) + (features * weights) @ features.T
+        self._curvature = self._curvature * decay + (features * weights) @ features.T
         move = np.clip(np.linalg.solve(self._curvature + _FIT_PRIOR, features @ errors), -0.5, 0.5)
         self.scale = float(np.clip(self.scale + move[0], 0, 3))
         self.bias = float(np.clip(self.bias + move[1], -8, 8))

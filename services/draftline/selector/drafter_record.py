@@ -24,43 +24,62 @@ class Offer:
     depths: Ints  # [sequences]
     survivals: Floats  # [sequences, width]; 0 past a draft's end
     draft_ms: float  # without catching up, which later steps repay
+    deepest: int
+    drafts: Drafts
+    logits: Floats  # [slots], of the raw confidences
 
 
 class DrafterRecord:
     def __init__(self, spec: DrafterSpec, table: DraftTable) -> None:
         self.spec = spec
+        self.has_own_hardware = False
         self.costs = LiveDraftCosts(table)
         self.calibration = Calibration()
         self.histories: dict[int, History] = defaultdict(History)
 
-    def receive(self, drafts: Drafts, places: dict[int, int], width: int, calibrate: bool) -> Offer:
-        """`places` gives each decoding sequence its row in the offer."""
-        check_one_each(drafts.sequence_ids, depths=drafts.depths, lengths=drafts.lengths, num_behind=drafts.num_behind)
-        histories = [self.histories[sequence_id] for sequence_id in drafts.sequence_ids]
-        own_depths = np.array(drafts.depths, dtype=np.int64)
-        is_slot = np.arange(width) < own_depths[:, None]
-        confidences = np.zeros(is_slot.shape)
-        confidences[is_slot] = np.clip(np.nan_to_num(np.array(drafts.confidences)), 0, 1)
-
-        deepest = int(own_depths.max(initial=0))
-        self.costs.observe(drafts)
+    def offer(self, drafts: Drafts, sequence_ids: list[int], width: int, calibrate: bool) -> Offer:
+        """The step waits for this, so it learns nothing: `note` does."""
+        own_ids, own_depths = drafts.sequence_ids[:], drafts.depths[:]
+        check_one_each(own_ids, depths=own_depths, lengths=drafts.lengths, num_behind=drafts.num_behind)
+        depths, deepest = np.array(own_depths, dtype=np.int64), max(own_depths, default=0)
+        # fmin and fmax turn a NaN into 0.
+        slots = np.fmin(np.fmax(np.array(drafts.confidences[:]), 0), 1)
+        logits = logit(slots)
         if calibrate:
-            logits = logit(confidences)
-            tokens = split(drafts.token_ids, drafts.depths)
-            columns = zip(histories, tokens, logits.tolist(), drafts.lengths, drafts.num_behind, strict=True)
-            num_asked = 0
-            for history, draft, values, length, num_behind in columns:
-                history.num_read = length - num_behind
-                num_asked += bool(length and not num_behind)
-                if draft:
-                    history.pending.append((draft, values))
-            self.calibration.count_offers(num_asked, int(np.count_nonzero(own_depths)))
-            confidences = self.calibration.confidences(logits, histories) * is_slot
+            histories = [self.histories[sequence_id] for sequence_id in own_ids]
+            slots = self.calibration.confidences(logits, self.calibration.biases(histories).repeat(depths))
+        survivals = np.zeros((len(own_ids), width))
+        survivals[np.arange(width) < depths[:, None]] = slots
+        survivals = survivals.cumprod(axis=1)
 
-        rows = [places[sequence_id] for sequence_id in drafts.sequence_ids]
-        depths, survivals = np.zeros(len(places), np.int64), np.zeros((len(places), width))
-        depths[rows], survivals[rows] = own_depths, confidences.cumprod(axis=1)
-        return Offer(depths, survivals, float(self.costs.ms(len(rows), max(deepest, 1))))
+        if own_ids != sequence_ids:
+            places = {sequence_id: place for place, sequence_id in enumerate(sequence_ids)}
+            rows = [places[sequence_id] for sequence_id in own_ids]
+            own = depths, survivals
+            depths, survivals = np.zeros(len(places), np.int64), np.zeros((len(places), width))
+            depths[rows], survivals[rows] = own
+        return Offer(depths, survivals, float(self.costs.ms(len(own_ids), max(deepest, 1))), deepest, drafts, logits)
+
+    def note(self, offer: Offer, calibrate: bool) -> None:
+        drafts = offer.drafts
+        self.costs.observe(drafts)
+        depths = drafts.depths[:]
+        tokens, logits = split(drafts.token_ids[:], depths), split(offer.logits.tolist(), depths)
+        columns = zip(drafts.sequence_ids[:], tokens, logits, drafts.lengths[:], drafts.num_behind[:], strict=True)
+        num_asked = 0
+        for sequence_id, draft, values, length, num_behind in columns:
+            history = self.histories[sequence_id]
+            history.num_read = length - num_behind
+            num_asked += bool(length and not num_behind)
+            if draft and calibrate:
+                history.pending.append((draft, values))
+        self.calibration.count_offers(num_asked, len(depths) - depths.count(0))
+
+    def assume_read(self, sequence_ids: list[int], lengths: list[int]) -> None:
+        """For a drafter that reads prompts ahead. If it lags, its first drafts will say so."""
+        for sequence_id, length in zip(sequence_ids, lengths, strict=True):
+            if sequence_id not in self.histories:
+                self.histories[sequence_id].num_read = length
 
     def fade(self, num_steps: int) -> None:
         """For steps in which it wasn't called: what is known of it grows old."""
@@ -80,6 +99,7 @@ class DrafterRecord:
             costs=self.costs,
             acceptance=self.calibration.acceptance(histories),
             coverage=self.calibration.coverage,
+            has_own_hardware=self.has_own_hardware,
             max_depths=self.max_depths(MAX_DEPTH, lengths, num_remaining),
             num_behind=lengths - np.array([history.num_read for history in histories]),
             horizons=horizons,
@@ -87,7 +107,7 @@ class DrafterRecord:
 
     def to_proto(self, plan: Plan, sequence_ids: list[int], lengths: Ints) -> DraftPlan:
         places = np.flatnonzero(plan.max_depths)
-        ids = [sequence_ids[place] for place in places]
+        ids = [sequence_ids[place] for place in places.tolist()]
         histories = [self.histories[sequence_id] for sequence_id in ids]
         num_behind = lengths[places].sum() - sum(history.num_read for history in histories)
         message = DraftPlan(

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from pathlib import Path
 
 from draftline.errors import DraftlineError
 
@@ -21,6 +22,20 @@ class Policy:
         raise DraftlineError(
             f"Policy {text!r} is unknown. Use adaptive, dcut, tile, off, or fixed:N with N from 1 to {MAX_FIXED_DEPTH}."
         )
+
+    @classmethod
+    def read(cls, path: Path) -> "Policy":
+        try:
+            with path.open("rb") as file:
+                content = file.read(256)
+            encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+            return cls.parse(content.decode(encoding, errors="replace").strip())
+        except OSError as error:
+            raise DraftlineError(
+                f"Can't read --policy-file {str(path)!r}: {error.strerror}. Check the path."
+            ) from error
+        except DraftlineError as error:
+            raise DraftlineError(f"In --policy-file {str(path)!r}: {error}") from None
 
     def __str__(self) -> str:
         return f"fixed:{self.depth}" if self.name == "fixed" else self.name

@@ -4,9 +4,12 @@ import logging
 from typing import TypeVar
 
 from draftline.costs.folder import TableFolder
-from draftline.costs.table import DraftTable, Identity, VerifyTable, parse_tables
+from draftline.costs.table import DraftTable, Identity, Table, VerifyTable, parse_tables
 from draftline.errors import DraftlineError
+from draftline.selector.costs import Drift
+from draftline_proto.v1 import worker_pb2
 from draftline_proto.v1.drafter_pb2 import DrafterSpec
+from draftline_proto.v1.status_pb2 import TableStatus
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
 
 log = logging.getLogger(__name__)
@@ -30,3 +33,13 @@ def find_table(kind: type[Kind], worker: VerifierInfo | DrafterSpec, folder: Tab
     if not isinstance(table, kind):
         raise DraftlineError(f"{identity.model!r} reports the wrong kind of cost table.")
     return table
+
+
+def table_status(table: Table, drift: Drift, folder: TableFolder | None) -> TableStatus:
+    return TableStatus(
+        identity=worker_pb2.Identity(**table.identity.model_dump()),
+        source=table.source,
+        file=folder.file_name(table) if folder else "",
+        drift=drift.ratio,
+        drifting_s=drift.drifting_s,
+    )

@@ -5,7 +5,6 @@ import pytest
 
 from draftline import rpc
 from draftline.client import DraftlineError
-from draftline.scheduler import speculation
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
 from tests.support import reference
 from tests.support.stack import eventually, open_stack, script
@@ -135,19 +134,16 @@ async def test_workers_that_lose_their_state_are_sent_it_again(zoo):
 
 
 @pytest.mark.parametrize("service", ["drafter", "selector"])
-async def test_without_its_drafter_or_selector_a_lane_decodes_plainly_until_it_is_back(zoo, monkeypatch, service):
+async def test_without_its_drafter_or_selector_a_lane_decodes_plainly_until_it_is_back(zoo, service):
     def refuse(method, request):
         raise DraftlineError("It is away.", "UNAVAILABLE")
 
-    monkeypatch.setattr(speculation, "_RETRY_S", 0.01)
-    monkeypatch.setattr(speculation, "_MAX_RETRY_S", 0.01)
     async with open_stack(zoo.model(), zoo.model(), policy="fixed:3") as stack:
         link = getattr(stack, service)
         link.before = refuse
         during = await stack.client.generate(PROMPT, **LONG)
         link.before = lambda method, request: None
-        configured = stack.selector.calls["Configure"]
-        await eventually(lambda: stack.selector.calls["Configure"] > configured)
+        await eventually(lambda: stack.queue._status.drafters and len(stack.queue._status.selector.tables) == 2)
         after = await stack.client.generate(PROMPT, **LONG)
 
     assert (during.num_kept, during.token_ids) == (0, after.token_ids)
@@ -157,5 +153,5 @@ async def test_without_its_drafter_or_selector_a_lane_decodes_plainly_until_it_i
 async def test_a_step_without_drafts_is_mostly_one_call(zoo):
     async with open_stack(zoo.model(), zoo.drafter(), policy="off") as stack:
         await stack.client.generate(PROMPT, **LONG)
-    assert stack.drafter.calls["Propose"] == 0
-    assert stack.selector.calls["Select"] <= 13
+    assert stack.drafter.calls["Propose"] == stack.selector.calls["Select"] == 0
+    assert stack.selector.calls["Plan"] <= 13

@@ -6,47 +6,108 @@ import pytest
 from redis.asyncio import Redis
 
 from draftline.errors import DraftlineError
-from draftline.scheduler.queue.contract import QueueLimits
+from draftline.scheduler.queue.contract import QueueLimits, Room
 from draftline.scheduler.queue.redis import RedisQueue
 from draftline.transport import check_port
-from tests.services.scheduler.test_queue_contract import claim, step, submit
+from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus
+from tests.services.scheduler.test_queue_contract import claim, ids_of, room, send, step, submit
 from tests.support import reference
 from tests.support.stack import open_stack
 
 pytestmark = pytest.mark.redis
 
 
-def open_queue(url, revision=None):
-    return contextlib.aclosing(RedisQueue(url, revision or uuid.uuid4().hex, QueueLimits()))
+def open_queue(url, name=None, revision="r1", **limits):
+    return contextlib.aclosing(RedisQueue(url, name or uuid.uuid4().hex, revision, QueueLimits(**limits)))
+
+
+def serving(lane_id, revision="r1"):
+    return LaneStatus(id=lane_id, state=LANE_STATE_SERVING, identity={"revision": revision})
 
 
 async def test_keys_name_the_format_and_the_revision_and_all_expire(redis_url):
-    async with open_queue(redis_url, "r7") as queue, Redis.from_url(redis_url, decode_responses=True) as redis:
+    async with open_queue(redis_url, "q7") as queue, Redis.from_url(redis_url, decode_responses=True) as redis:
         await submit(queue, "ab")
-        await queue.commit([step((await claim(queue, 1))[0], 2, [3])])
-        keys = await redis.keys("*r7*")
-        assert {key.split(":")[3] for key in keys} == {"waiting", "leases", "load", "request", "replies"}
-        assert all(key.startswith("draftline:v1:{r7}:") for key in keys)
+        await queue.announce("here:1")
+        await queue.report(serving("lane"), room())
+        await send(queue, [step((await claim(queue, 1))[0], 2, [3])])
+        keys = await redis.keys("*q7*")
+        kinds = {key.removeprefix("draftline:v1:{q7}:").removeprefix("r1:").split(":")[0] for key in keys}
+        assert kinds == {"load", "statuses", "waiting", "leases", "request", "replies", "claim", "rooms", "drafters"}
         assert min([await redis.pttl(key) for key in keys]) > 0
-        assert await redis.zcard("draftline:v1:{r7}:load") == 2
+        assert await redis.zcard("draftline:v1:{q7}:load") == 2
 
 
-async def test_tokens_go_to_the_gateway_that_asked_and_revisions_never_mix(redis_url):
+async def test_tokens_go_to_the_gateway_that_asked_and_names_and_revisions_never_mix(redis_url):
     async with (
-        open_queue(redis_url, "r8") as gateway,
-        open_queue(redis_url, "r8") as lane,
-        open_queue(redis_url, "r9") as other,
+        open_queue(redis_url, "q8") as gateway,
+        open_queue(redis_url, "q8") as lane,
+        open_queue(redis_url, "q8", "r2") as other_revision,
+        open_queue(redis_url, "q9") as other_name,
+        open_queue(redis_url, "q8", "") as overview,
     ):
         await submit(gateway, "a")
-        assert await claim(other) == []
+        assert await claim(other_revision) == await claim(other_name) == []
         commit = step((await claim(lane))[0], 2, [3])
-        await lane.commit([commit])
+        await send(lane, [commit])
         assert (await gateway.read(1), await lane.read(0.001)) == (commit.updates, [])
+
+        await other_revision.report(serving("new", "r2"), room())
+        assert [len((await each.status()).lanes) for each in (gateway, other_name, overview)] == [0, 0, 1]
+        assert (await overview.status()).num_unfinished == 1
+
+
+async def test_a_claim_whose_reply_was_lost_gives_the_same_requests_again(redis_url):
+    async with open_queue(redis_url) as queue:
+        await submit(queue, "abc")
+        key = queue._claim_key
+        lost = await claim(queue, 2)
+        queue._claim_key = key
+        again = await claim(queue, 2)
+        assert [(each.request, each.key, each.num_lapses) for each in again] == [(c.request, key, 0) for c in lost]
+        assert ids_of(await claim(queue)) == "c"
+
+
+async def test_waiting_requests_go_to_the_less_loaded_lanes_and_a_silent_lane_holds_none_up(redis_url):
+    busy, idle, small = Room("busy", 4, 4, 8), Room("idle", 0, 8, 8), Room("small", 0, 2, 2)
+    async with open_queue(redis_url, "q10") as queue, Redis.from_url(redis_url) as redis:
+        for each in (busy, idle, small):
+            await queue.report(serving(each.lane_id), each)
+        # Entries take their time from the stream's last id, so these stay fresh however slow the machine is.
+        waiting = "draftline:v1:{q10}:r1:waiting"
+        await redis.xdel(waiting, await redis.xadd(waiting, {"id": ""}, f"{2**50}-0"))
+        await submit(queue, "abcde")
+        assert [len(await queue.claim(each, True, 0)) for each in (busy, small, idle)] == [0, 1, 4]
+
+        await redis.delete(waiting)
+        await submit(queue, "f")
+        await asyncio.sleep(0.15)
+        assert ids_of(await queue.claim(busy, True, 0)) == "f"
+
+
+async def test_drafters_and_lanes_that_fall_silent_are_forgotten(redis_url):
+    async with open_queue(redis_url, "q11") as queue, open_queue(redis_url, "q11", lease_s=0.05) as brief:
+        for address in ("stays:1", "leaves:1"):
+            await queue.announce(address)
+        await queue.announce("leaves:1", is_staying=False)
+        await brief.announce("dies:1")
+        await brief.report(serving("dies"), room())
+        await asyncio.sleep(0.1)
+        neighbours = await queue.report(serving("stays"), room())
+        assert (neighbours.lane_ids, neighbours.drafter_addresses) == (["stays"], ["stays:1"])
+
+
+async def test_the_requests_of_a_gateway_that_has_gone_do_not_keep_the_queue_full(redis_url):
+    async with open_queue(redis_url, "q12", max_waiting=1) as queue, Redis.from_url(redis_url) as redis:
+        await submit(queue, "a")
+        await redis.delete("draftline:v1:{q12}:r1:request:a")
+        await submit(queue, "b")
+        assert ids_of(await claim(queue)) == "b"
 
 
 async def test_r3_a_long_wait_on_an_idle_queue_is_no_error(redis_url):
     async with open_queue(redis_url) as queue:
-        assert await asyncio.gather(queue.read(5), queue.claim(1, True, 5)) == [[], []]
+        assert await asyncio.gather(queue.read(5), queue.wait_for_requests(5)) == [[], None]
 
 
 async def test_r4_a_stream_goes_on_with_the_same_text_after_a_flush(zoo, redis_url):

@@ -1,127 +1,17 @@
 """The selector over many steps, on a simulated lane."""
 
 import logging
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 from draftline.costs.folder import TableFolder
-from draftline.costs.predict import DraftCosts, VerifyCosts
-from draftline.costs.table import dump_tables, write_tables
-from draftline.drafter.stop_rule import Stopper
+from draftline.costs.table import write_tables
 from draftline.errors import DraftlineError
-from draftline.selector import service
 from draftline.selector.calibration import Calibration, History, logit
-from draftline.selector.policy import Policy
-from draftline_proto.v1.drafter_pb2 import DrafterSpec, Drafts
-from draftline_proto.v1.selector_pb2 import ConfigureRequest, SelectRequest, StepTiming
-from draftline_proto.v1.verifier_pb2 import VerifierInfo
+from draftline_proto.v1.selector_pb2 import ConfigureRequest, SelectRequest
+from tests.services.selector.simulation import RIGHT, WRONG, SimulatedLane
 from tests.support import tables
-
-RIGHT, WRONG = 1, 2  # the target's text is all RIGHT
-
-
-@dataclass
-class Totals:
-    tokens: int = 0
-    ms: float = 0
-    proposals: int = 0
-    kept: np.ndarray = 0
-
-
-class SimulatedLane:
-    def __init__(
-        self, policy, table, count=1, *, draft_table=None, truth=None, folder=None, length=32, is_varied=False
-    ):
-        self.is_varied = is_varied  # whether some slots are easy and others hard, as in real text
-        draft_table = draft_table or tables.draft_table(8)
-        identity = tables.IDENTITY.model_dump()
-        self.selector = service.SelectorService(Policy.parse(policy), folder)
-        self.selector.configure(
-            ConfigureRequest(
-                verifier=VerifierInfo(identity=identity, cost_table_json=dump_tables([table])),
-                drafters=[
-                    DrafterSpec(name="d", identity=identity, max_depth=32, cost_table_json=dump_tables([draft_table]))
-                ],
-            )
-        )
-        self.verify_costs, self.draft_costs = VerifyCosts(truth or table), DraftCosts(draft_table)
-        self.rng = np.random.default_rng(0)
-        self.lengths, self.new = np.full(count, length), np.zeros(count, int)
-        self.plans, self.timings, self.released_ids = [], [], []
-        self.draft_slowdown, self.transport_ms = 1, 0
-        self.first_id = 0
-
-    def replace_requests(self, count, length=32):
-        self.released_ids = range(self.first_id, self.first_id + len(self.lengths))
-        self.first_id += len(self.lengths)
-        self.lengths, self.new, self.plans = np.full(count, length), np.zeros(count, int), []
-
-    def run(self, num_steps, acceptance, confidence=None, num_remaining=1000, num_joining=0):
-        count, totals = len(self.lengths), Totals()
-        acceptance = np.broadcast_to(acceptance, count)
-        for _ in range(num_steps):
-            drafts = [self._propose(plan, acceptance, confidence) for plan in self.plans]
-            request = SelectRequest(
-                released_ids=self.released_ids,
-                sequence_ids=range(self.first_id, self.first_id + count),
-                lengths=self.lengths.tolist(),
-                num_remaining=[num_remaining] * count,
-                num_new_tokens=self.new.tolist(),
-                new_token_ids=[RIGHT] * self.new.sum(),
-                num_decoding=count,
-                drafts=[message for message, _ in drafts],
-                timings=self.timings,
-                num_joining=num_joining,
-            )
-            response = self.selector.select(request)
-            kept = np.array(response.num_kept)
-            self.new = 1 + np.minimum(kept, drafts[0][1] if drafts else 0)
-            self.lengths += self.new
-            verify_ms = self.verify_costs.even_ms(count, count + kept.sum(), 32)
-            self.plans = response.plans
-            self.timings = [
-                StepTiming(num_sequences=count, num_rows=count + kept.sum(), context=32, verify_ms=verify_ms)
-            ]
-            totals.tokens += self.new.sum()
-            totals.ms += verify_ms + sum(message.round_trip_ms for message, _ in drafts)
-            totals.proposals += len(drafts)
-            totals.kept = totals.kept + kept / num_steps
-        return totals
-
-    def _propose(self, plan, acceptance, confidence):
-        message, num_right = Drafts(drafter="d", sequence_ids=plan.sequence_ids), np.zeros(len(self.lengths), int)
-        indices = np.array(plan.sequence_ids) - self.first_id
-        mean = np.repeat(acceptance[indices, None], 32, axis=1)
-        chances = self.rng.beta(mean, 1 - mean) if self.is_varied else mean
-        claimed = np.full_like(mean, confidence) if confidence else chances
-        depths = drafted_depths(plan, claimed)
-        for place, (index, depth) in enumerate(zip(indices, depths, strict=True)):
-            is_right = self.rng.random(depth) < chances[place, :depth]
-            num_right[index] = is_right.cumprod().sum()
-            message.token_ids.extend(np.where(is_right, RIGHT, WRONG).tolist())
-            message.confidences.extend(claimed[place, :depth].tolist())
-            message.depths.append(depth)
-            message.lengths.append(self.lengths[index])
-            message.num_behind.append(0)
-        table_ms = float(self.draft_costs.ms(len(plan.sequence_ids), max(message.depths)))
-        message.propose_ms = table_ms * self.draft_slowdown
-        message.round_trip_ms = message.propose_ms + self.transport_ms
-        return message, num_right
-
-
-def drafted_depths(plan, confidences):
-    if not plan.HasField("stop_rule"):
-        return plan.max_depths
-    stopper, depths = Stopper(plan.stop_rule), [0] * len(plan.max_depths)
-    running = range(len(depths))
-    while running:
-        for place in running:
-            stopper.add_slot(place, confidences[place, depths[place]])
-            depths[place] += 1
-        running = stopper.go_on([place for place in running if depths[place] < plan.max_depths[place]])
-    return depths
 
 
 def throughput(policy, table, count, acceptance, confidence=None, **options):
@@ -236,16 +126,16 @@ def test_a_draft_is_labelled_as_tokens_arrive_up_to_its_first_mismatch():
     assert history.pending == []
 
 
-def test_a_supplied_table_is_used_reloaded_and_kept_when_its_file_breaks(tmp_path, monkeypatch, caplog):
+def test_a_supplied_table_is_used_reloaded_and_kept_when_its_file_breaks(tmp_path, caplog):
     def depth():
+        lane.status()
         lane.run(1, 0.9)
         return lane.run(1, 0.9).kept[0]
 
-    monkeypatch.setattr(service, "_REFRESH_S", -1)
     path = tmp_path / "gpu.json"
     write_tables(path, [tables.staircase(16, identity=tables.IDENTITY.model_copy(update={"model": "a copy"}))])
     lane = SimulatedLane("tile", tables.staircase(4), folder=TableFolder(tmp_path))
-    assert depth() == 15
+    assert depth() == 15 and lane.status().tables[0].file == "gpu.json"
     write_tables(path, [tables.staircase(8)])
     assert depth() == 7
     path.write_text("{")
@@ -268,3 +158,90 @@ def test_a_selector_that_does_not_know_the_lane_says_so():
     with pytest.raises(DraftlineError) as raised:
         SimulatedLane("off", tables.knee(4)).selector.select(SelectRequest(lane_id=5))
     assert raised.value.code == "FAILED_PRECONDITION"
+
+
+@pytest.mark.parametrize("limit", [1.2, 2])
+def test_steps_stay_within_the_slowdown_limit_though_more_drafts_would_pay(limit):
+    def slowdown(limit):
+        table = tables.verify_table(lambda rows: 88 + 3 * rows)
+        lane = SimulatedLane("adaptive", table, 4, draft_table=tables.draft_table(2), max_slowdown=limit)
+        lane.run(50, [0.98, 0.98, 0.98, 0.1])
+        return lane.run(200, [0.98, 0.98, 0.98, 0.1]).ms / 200 / 100
+
+    assert 1 < slowdown(limit) <= limit < slowdown(100)
+
+
+def test_each_request_gets_the_drafter_that_suits_it():
+    lane = SimulatedLane("adaptive", tables.knee(64), 4, draft_table=tables.draft_table(2), drafters="ab")
+    acceptance = {"a": [0.9, 0.9, 0.1, 0.1], "b": [0.1, 0.1, 0.9, 0.9]}
+    lane.run(100, acceptance, 0.6)
+    totals = lane.run(100, acceptance, 0.6)
+    assert {pair for pair, steps in totals.drafted.items() if steps > 80} == {("a", 0), ("a", 1), ("b", 2), ("b", 3)}
+    assert sum(totals.drafted.values()) < 450 and totals.tokens > 4 * 100 * 4
+
+
+@pytest.mark.parametrize("policy", ["adaptive", "fixed:3"])
+def test_a_request_that_names_its_drafter_gets_that_one_or_none(policy):
+    lane = SimulatedLane(policy, tables.knee(64), 3, draft_table=tables.draft_table(2), drafters="ab")
+    totals = lane.run(200, {"a": 0.9, "b": 0.7}, named_drafters={1: "b", 2: "off"})
+    assert {pair for pair in totals.drafted if pair[1]} == {("b", 1)}
+    assert totals.kept[1] > 2 and totals.kept[2] == 0
+
+
+@pytest.mark.parametrize(
+    ("hardware", "verify_ms", "draft_ms", "num_cohorts"),
+    [
+        ("own", lambda rows: 4 + rows / 24, 4, 2),
+        ("shared", lambda rows: 4 + rows / 24, 4, 1),
+        ("", lambda rows: 4 + rows / 24, 4, 1),
+        ("own", lambda rows: 12, 4, 1),  # a second cohort would only read the weights twice
+        ("own", lambda rows: 4 + rows / 24, 0.1, 1),  # there is too little to hide
+    ],
+)
+def test_drafting_overlaps_only_where_the_tables_say_that_it_pays(hardware, verify_ms, draft_ms, num_cohorts):
+    draft_table = tables.draft_table(draft_ms / 2)
+    lane = SimulatedLane("fixed:2", tables.verify_table(verify_ms), 64, draft_table=draft_table, hardware=hardware)
+    lane.run(20, 0.8)
+    assert lane.advice.num_cohorts == num_cohorts
+
+
+@pytest.mark.parametrize(("hardware", "reader"), [("own", "d"), ("shared", "")])
+def test_only_a_drafter_with_its_own_hardware_reads_prompts_ahead(hardware, reader):
+    draft_table = tables.draft_table(8, catch_up_ms_per_token=0.1)
+    lane = SimulatedLane("adaptive", tables.knee(16), draft_table=draft_table, hardware=hardware)
+    lane.run(5, 0.8)
+    assert lane.advice.reading_drafter == reader
+
+
+def test_the_status_reports_lasting_drift_the_speedup_and_the_calibration_error(caplog):
+    lane = SimulatedLane("adaptive", tables.verify_table(lambda rows: 50 * max(1, rows / 16)), truth=tables.knee(16))
+    totals = lane.run(800, 0.8, 0.3)
+    status = lane.status()
+    verify, draft = status.tables
+    assert (verify.drift, draft.drift) == pytest.approx((2, 1), rel=0.02)
+    assert verify.drifting_s > 60 and draft.drifting_s == 0 and caplog.text.count("2.00 times what its cost") == 1
+    assert status.estimated_speedup == pytest.approx(totals.tokens / totals.ms * 100, rel=0.25)
+    assert 0 < draft.calibration_error < 0.1
+
+
+def test_what_was_learnt_of_a_drafter_outlasts_its_absence():
+    lane = SimulatedLane("adaptive", tables.knee(16))
+    lane.run(100, 0.0, 0.9)
+    away = ConfigureRequest(verifier=lane.workers.verifier, keeps_sequences=True)
+    assert len(lane.selector.configure(away).tables) == 1
+    lane.selector.configure(lane.workers)
+    assert lane.run(50, 0.0, 0.9).proposals <= 8
+
+
+@pytest.mark.parametrize("saved", [b"off", b"\xef\xbb\xbfoff\r\n", " off\n".encode("utf-16")])
+def test_the_policy_follows_its_file_and_stays_when_that_breaks(tmp_path, caplog, saved):
+    (path := tmp_path / "policy").write_text("fixed:3\n")
+    lane = SimulatedLane("adaptive", tables.knee(16), policy_file=path)
+    assert lane.run(5, 0.9).proposals == 4
+    path.write_text("fastest")
+    assert (lane.status().policy, lane.status().policy, caplog.text.count("'fastest' is unknown")) == (
+        *["fixed:3"] * 2,
+        1,
+    )
+    path.write_bytes(saved)
+    assert (lane.status().policy, lane.run(5, 0.9).proposals) == ("off", 1)

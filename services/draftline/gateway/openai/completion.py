@@ -124,7 +124,7 @@ class Completion(Response):
 
     async def _open_stream_in_time(self) -> None:
         await asyncio.sleep(_HEADERS_WAIT_S)
-        while self._gateway.health.is_queue_away:  # noqa: ASYNC110 - it is polled too
+        while self._gateway.health.is_queue_away:
             await asyncio.sleep(_HEADERS_WAIT_S)
         if not self._is_streaming:
             await self._open_stream()

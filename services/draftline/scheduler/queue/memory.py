@@ -1,21 +1,34 @@
-"""The queue of a single process, with one gateway."""
+"""The queue of a single process, with one gateway and one lane."""
 
 import asyncio
 import contextlib
 import secrets
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 
-from draftline.scheduler.queue.contract import MAX_LAPSES, Claim, Commit, QueueLimits
+from draftline.scheduler.queue.contract import (
+    ADMISSION_WINDOW,
+    MAX_LAPSES,
+    Claim,
+    Commit,
+    Neighbours,
+    QueueLimits,
+    Room,
+)
 from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
+from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus, QueueStatus
 
 
 @dataclass
 class _Record:
     request: QueuedRequest
     expires_at: float
+    submitted_at: float = field(default_factory=time.monotonic)
+    passed_at: float | None = None  # when a younger request was first admitted before it
     owner: str = ""
+    is_returned: bool = False
     num_lapses: int = 0
     is_finished: bool = False
 
@@ -38,6 +51,7 @@ class MemoryQueue:
         self._waiting: dict[str, None] = {}  # an ordered set
         self._leases: dict[str, float] = {}  # when each lapses
         self._replies: list[Update] = []
+        self._status = LaneStatus()
         self._has_work = asyncio.Event()
         self._has_replies = asyncio.Event()
 
@@ -57,7 +71,7 @@ class MemoryQueue:
         if request.id in self._records:
             return
         if len(self._waiting) >= self.limits.max_waiting and not is_accepted:
-            raise self.limits.full()
+            raise self.limits.full(time.monotonic() - self._records[next(iter(self._waiting))].submitted_at)
         self._records[request.id] = _Record(_copy(request), time.monotonic() + self.limits.expiry_s)
         self._waiting[request.id] = None
         self._has_work.set()
@@ -78,33 +92,51 @@ class MemoryQueue:
         replies, self._replies = self._replies, []
         return replies
 
-    async def claim(self, count: int, allow_suspect: bool, wait_s: float) -> list[Claim]:
-        if claims := self._take(count, allow_suspect):
-            return claims
-        await _wait(self._has_work, wait_s)
-        return self._take(count, allow_suspect)
+    async def status(self) -> QueueStatus:
+        num_lapsed = sum(until < time.monotonic() for until in self._leases.values())
+        return QueueStatus(
+            lanes=[self._status] if self._status.state else [],
+            num_waiting=len(self._waiting) + num_lapsed,
+            num_unfinished=len(self._waiting) + len(self._leases),
+        )
 
-    def _take(self, count: int, allow_suspect: bool) -> list[Claim]:
+    async def claim(self, room: Room, allow_suspect: bool, patience_s: float) -> list[Claim]:
         now = time.monotonic()
-        lapsed = sorted((id_ for id_, until in self._leases.items() if until < now), key=self._leases.__getitem__)
         claims: list[Claim] = []
-        for request_id in [*lapsed, *self._waiting]:
-            if len(claims) == count:
-                break
-            if not (record := self._find(request_id)):
-                continue
-            num_lapses = record.num_lapses + (request_id in self._leases)
-            if num_lapses == MAX_LAPSES - 1:
-                if not allow_suspect:
-                    continue
-                allow_suspect = False
-            record.owner, record.num_lapses = secrets.token_hex(8), num_lapses
-            self._waiting.pop(request_id, None)
-            self._leases[request_id] = now + self.limits.lease_s
-            claims.append(Claim(_copy(record.request), record.owner, num_lapses))
-        return claims
+        for request_id in sorted((id_ for id_, end in self._leases.items() if end < now), key=self._leases.__getitem__):
+            if len(claims) < room.num_free and (record := self._find(request_id)):
+                num_lapses = record.num_lapses + (not record.is_returned)
+                if num_lapses != MAX_LAPSES - 1 or allow_suspect:
+                    allow_suspect &= num_lapses != MAX_LAPSES - 1
+                    claims.append(self._lease(record, num_lapses))
+        return claims + [self._lease(record, 0) for record in self._choose(room.num_free - len(claims), patience_s)]
 
-    async def commit(self, commits: Sequence[Commit]) -> list[bool]:
+    async def wait_for_requests(self, wait_s: float) -> None:
+        if not self._waiting:
+            await _wait(self._has_work, wait_s)
+
+    def _choose(self, count: int, patience_s: float) -> list[_Record]:
+        ids = list(islice(self._waiting, count + ADMISSION_WINDOW * (patience_s > 0)))
+        records, now = list(filter(None, map(self._find, ids))), time.monotonic()
+
+        def rank(place: int) -> float:
+            passed_at = records[place].passed_at
+            is_overdue = passed_at is not None and now - passed_at >= patience_s
+            return -2 if is_overdue else -records[place].request.predicted_acceptance
+
+        places = sorted(range(len(records)), key=rank)[:count]
+        for record in records[: max(places, default=0)]:
+            record.passed_at = record.passed_at or now
+        return [records[place] for place in places]
+
+    def _lease(self, record: _Record, num_lapses: int) -> Claim:
+        now, was_held = time.monotonic(), bool(record.owner)
+        record.owner, record.num_lapses, record.is_returned = secrets.token_hex(8), num_lapses, False
+        self._waiting.pop(record.request.id, None)
+        self._leases[record.request.id] = now + self.limits.lease_s
+        return Claim(_copy(record.request), record.owner, num_lapses, was_held, (now - record.submitted_at) * 1000)
+
+    async def commit(self, commits: Sequence[Commit], room: Room) -> list[bool]:
         return [self._commit(commit) for commit in commits]
 
     def _commit(self, commit: Commit) -> bool:
@@ -129,9 +161,14 @@ class MemoryQueue:
             self._has_replies.set()
         return True
 
-    async def abandon(self, claims: Sequence[Claim]) -> None:
+    async def give_back(self, claims: Sequence[Claim], is_lapse: bool) -> None:
         for claim in claims:
             record = self._find(claim.request.id)
             if record and record.owner == claim.key and not record.is_finished:
                 self._leases[claim.request.id] = -1.0
+                record.is_returned = not is_lapse
         self._has_work.set()
+
+    async def report(self, status: LaneStatus, room: Room) -> Neighbours:
+        self._status = status
+        return Neighbours([status.id] if status.state == LANE_STATE_SERVING else [])

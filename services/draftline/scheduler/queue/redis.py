@@ -1,5 +1,6 @@
 """The queue in Redis 7 or later, or Valkey. scripts.lua holds the keys and the atomic operations."""
 
+import asyncio
 import contextlib
 import secrets
 import struct
@@ -14,21 +15,36 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
 from draftline.errors import DraftlineError, brief
-from draftline.scheduler.queue.contract import MAX_LAPSES, Claim, Commit, QueueLimits
+from draftline.scheduler.queue.contract import (
+    ADMISSION_WINDOW,
+    MAX_LAPSES,
+    Claim,
+    Commit,
+    Neighbours,
+    QueueLimits,
+    Room,
+)
 from draftline_proto.v1.queue_pb2 import QueuedRequest, Update, Updates
+from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus, QueueStatus
 
 FORMAT_VERSION = 1
 
 _SOCKET_TIMEOUT_S = 3.0
 _MAX_BLOCK_S = 1.0  # less than the socket waits, or an idle queue would look like a dead one
+_DEFER_S = 0.02  # before a lane looks again at requests that it left to a less loaded one
+_COMMIT_HEAD = struct.Struct("<BBIIIB")
 
 
 class RedisQueue:
-    """Gateways and lanes meet if they name the same model revision. Each instance has its own reply stream."""
+    """Gateways and lanes meet if they give the same name and revision. Each instance has its own reply stream."""
 
-    def __init__(self, url: str, revision: str, limits: QueueLimits) -> None:
+    def __init__(self, url: str, name: str, revision: str, limits: QueueLimits) -> None:
         self.limits = limits
-        self._prefix = f"draftline:v{FORMAT_VERSION}:{{{revision}}}:"
+        self._revision = revision
+        self._name = f"draftline:v{FORMAT_VERSION}:{{{name}}}:"
+        self._prefix = f"{self._name}{revision}:"
+        self._claim_key = secrets.token_hex(8)
+        self._has_left_some = False
         self._replies = f"{self._prefix}replies:{secrets.token_hex(8)}"
         self._last_read: bytes | str = "0-0"
         options = {
@@ -59,10 +75,12 @@ class RedisQueue:
                 "UNAVAILABLE",
             ) from error
 
-    async def _run(self, operation: str, *args: str | bytes | int) -> Any:
+    async def _run(self, operation: str, *args: str | bytes | float) -> Any:
         times_ms = int(self.limits.lease_s * 1000), int(self.limits.expiry_s * 1000)
         with self._reaching():
-            return await self._script([f"{self._prefix}waiting"], [operation, self._prefix, *times_ms, *args])
+            return await self._script(
+                [f"{self._prefix}waiting"], [operation, self._name, self._prefix, *times_ms, *args]
+            )
 
     async def _wait_for(self, stream: str, after: bytes | str, count: int, wait_s: float) -> list[Any]:
         block_ms = max(1, int(min(wait_s, _MAX_BLOCK_S) * 1000))
@@ -80,8 +98,9 @@ class RedisQueue:
     async def submit(self, request: QueuedRequest, is_accepted: bool = False) -> None:
         limit = 0 if is_accepted else self.limits.max_waiting
         record = request.SerializeToString()
-        if not await self._run("submit", request.id, record, len(request.token_ids), self._replies, limit):
-            raise self.limits.full()
+        args = request.id, record, len(request.token_ids), request.predicted_acceptance, self._replies, limit
+        if (oldest_wait_ms := await self._run("submit", *args)) >= 0:
+            raise self.limits.full(oldest_wait_ms / 1000)
 
     async def remove(self, request_ids: Sequence[str]) -> None:
         await self._run("remove", *request_ids)
@@ -96,38 +115,64 @@ class RedisQueue:
             updates += Updates.FromString(fields[b"updates"]).updates
         return updates
 
-    async def claim(self, count: int, allow_suspect: bool, wait_s: float) -> list[Claim]:
-        if claims := await self._take(count, allow_suspect):
-            return claims
-        await self._wait_for(f"{self._prefix}waiting", "0-0", 1, wait_s)
-        return await self._take(count, allow_suspect)
+    async def status(self) -> QueueStatus:
+        """With an empty revision, it lists the lanes of every revision."""
+        num_waiting, num_unfinished, records = await self._run("status")
+        lanes = sorted(map(LaneStatus.FromString, records), key=lambda lane: lane.id)
+        return QueueStatus(
+            lanes=[lane for lane in lanes if self._revision in ("", lane.identity.revision)],
+            num_waiting=num_waiting,
+            num_unfinished=num_unfinished,
+        )
 
-    async def _take(self, count: int, allow_suspect: bool) -> list[Claim]:
-        key = secrets.token_hex(8)
+    async def claim(self, room: Room, allow_suspect: bool, patience_s: float) -> list[Claim]:
+        key = self._claim_key
+        suspects, admission = (MAX_LAPSES - 1, int(allow_suspect)), (int(patience_s * 1000), ADMISSION_WINDOW)
+        self._has_left_some, found = await self._run("claim", room.lane_id, _pack(room), key, *suspects, *admission)
+        self._claim_key = secrets.token_hex(8)  # only now: a key that is used again gets what its lost reply held
         claims = []
-        for record, tokens, num_lapses in await self._run("claim", count, key, MAX_LAPSES - 1, int(allow_suspect)):
+        for record, tokens, num_lapses, was_held, queue_ms in found:
             request = QueuedRequest.FromString(record)
             request.token_ids.extend(struct.unpack(f"<{len(tokens) // 4}I", tokens))
-            claims.append(Claim(request, key, num_lapses))
+            claims.append(Claim(request, key, num_lapses, bool(was_held), queue_ms))
         return claims
 
-    async def commit(self, commits: Sequence[Commit]) -> list[bool]:
-        args: list[str | bytes | int] = []
-        for commit in commits:
-            tokens = commit.token_ids
-            args += [
-                commit.claim.request.id,
-                commit.claim.key,
-                commit.updates[0].offset if commit.updates else 0,
-                struct.pack(f"<{len(tokens)}I", *tokens),
-                int(commit.is_final),
-                Updates(updates=commit.updates).SerializeToString(),
-            ]
-        return [bool(is_held) for is_held in await self._run("commit", *args)]
+    async def wait_for_requests(self, wait_s: float) -> None:
+        if self._has_left_some:
+            await asyncio.sleep(min(wait_s, _DEFER_S))
+        else:
+            await self._wait_for(f"{self._prefix}waiting", "0-0", 1, wait_s)
 
-    async def abandon(self, claims: Sequence[Claim]) -> None:
-        await self._run("abandon", *(part for claim in claims for part in (claim.request.id, claim.key)))
+    async def commit(self, commits: Sequence[Commit], room: Room) -> list[bool]:
+        """As one argument: redis-py takes longer over hundreds than Redis takes over the whole commit."""
+        parts: list[bytes] = []
+        for commit in commits:
+            tokens, updates = commit.token_ids, Updates(updates=commit.updates).SerializeToString()
+            id_, key = commit.claim.request.id.encode(), commit.claim.key.encode()
+            offset = commit.updates[0].offset if updates else 0
+            head = _COMMIT_HEAD.pack(len(id_), len(key), 4 * len(tokens), len(updates), offset, commit.is_final)
+            parts += head, id_, key, struct.pack(f"<{len(tokens)}I", *tokens), updates
+        refused = set(await self._run("commit", room.lane_id, _pack(room), b"".join(parts)))
+        return [place not in refused for place in range(len(commits))]
+
+    async def give_back(self, claims: Sequence[Claim], is_lapse: bool) -> None:
+        parts = [part for claim in claims for part in (claim.request.id, claim.key)]
+        await self._run("give_back", int(is_lapse), *parts)
+
+    async def report(self, status: LaneStatus, room: Room) -> Neighbours:
+        packed_room = _pack(room) if status.state == LANE_STATE_SERVING else b""
+        found = await self._run("report", status.id, packed_room, status.SerializeToString() if status.state else b"")
+        lane_ids, addresses = (sorted(each.decode() for each in group) for group in found)
+        return Neighbours(lane_ids, addresses)
+
+    async def announce(self, drafter_address: str, is_staying: bool = True) -> None:
+        """Keeps a drafter in the pool for the time of a lease, or takes it out."""
+        await self._run("announce", drafter_address, int(is_staying))
 
     async def aclose(self) -> None:
         await self._writer.aclose()
         await self._reader.aclose()
+
+
+def _pack(room: Room) -> bytes:
+    return struct.pack("<III", room.num_held, room.num_free, room.max_num_seqs)

@@ -1,34 +1,86 @@
--- The queue's atomic operations. ARGV is: operation, key prefix, lease and expiry in ms, then its own arguments.
+-- The queue's atomic operations. ARGV is: operation, the prefixes for the queue's name and for the model's revision,
+-- lease and expiry in ms, then its own arguments.
 --
--- Keys, all under the prefix, and all expiring:
---   waiting            stream of the ids that no lane has claimed yet
---   leases             sorted set of claimed ids, by when their lease lapses
+-- All keys expire. Under the name:
 --   load               sorted set of all unfinished ids, by when they expire
---   request:<id>       hash: request, replies, entry, length, base, owner, lapses, finished, and t<offset> for
---                      each commit's tokens, as little-endian uint32
+--   statuses           hash: lane id to when it expires, as a double, and its LaneStatus
+-- Under the revision:
+--   waiting            stream of the requests that no lane has claimed yet: id, predicted acceptance
+--   leases             sorted set of claimed ids, by when their lease lapses
+--   request:<id>       hash: request, replies, entry, length, base, owner, lapses, passed, returned, finished, and
+--                      t<offset> for each commit's tokens, as little-endian uint32
 --   replies:<gateway>  stream of Updates
-local prefix, lease_ms, expiry_ms = ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
-local waiting, leases, load = prefix .. 'waiting', prefix .. 'leases', prefix .. 'load'
+--   claim:<key>        list of the ids that a claim gave, in case its reply is lost
+--   rooms              hash: the id of each serving lane to when it expires, its held, free and most sequences
+--   drafters           sorted set of the pool's addresses, by when they expire
+local name, prefix, lease_ms, expiry_ms = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+local load, statuses = name .. 'load', name .. 'statuses'
+local waiting, leases, rooms, drafters = prefix .. 'waiting', prefix .. 'leases', prefix .. 'rooms', prefix .. 'drafters'
 local clock = redis.call('TIME') -- one clock for everyone
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-local FIRST = 5
+local FIRST = 6
+local DEFER_MS = 100 -- how long a request is left for a less loaded lane, which may be dead
 
 local function key_of(id) return prefix .. 'request:' .. id end
 
+local function age_ms(entry) return math.max(0, now - tonumber(string.match(entry, '%d+'))) end
+
+local function keep(key) redis.call('PEXPIRE', key, math.max(expiry_ms, 2 * lease_ms)) end
+
+local function renew(ids)
+  local lapses_at = string.format('%d', now + lease_ms)
+  for first = 1, #ids, 1000 do -- Lua unpacks only so many
+    local members = {}
+    for i = first, math.min(first + 999, #ids) do
+      members[#members + 1] = lapses_at
+      members[#members + 1] = ids[i]
+    end
+    redis.call('ZADD', leases, unpack(members))
+  end
+  keep(leases)
+end
+
+-- The fields of a hash whose values begin with their expiry. The expired are removed.
+local function current(key)
+  local found, fields = {}, redis.call('HGETALL', key)
+  for i = 1, #fields, 2 do
+    if struct.unpack('<d', fields[i + 1]) < now then
+      redis.call('HDEL', key, fields[i])
+    else
+      found[fields[i]] = string.sub(fields[i + 1], 9)
+    end
+  end
+  return found
+end
+
+-- Only a report says that a lane is serving, so this puts off no expiry.
+local function note_room(lane, room)
+  local before = redis.call('HGET', rooms, lane)
+  if before then redis.call('HSET', rooms, lane, string.sub(before, 1, 8) .. room) end
+end
+
 local operations = {}
 
--- id, request, its length, reply stream, the most that may wait (0: no limit). Returns 0 if the queue is full.
+-- id, request, its length, its predicted acceptance, reply stream, the most that may wait (0: no limit).
+-- Returns -1, or if the queue is full, how long its oldest has waited.
 function operations.submit()
-  local id, request, length, replies, limit = unpack(ARGV, FIRST)
+  local id, request, length, acceptance, replies, limit = unpack(ARGV, FIRST)
   local key = key_of(id)
-  if redis.call('EXISTS', key) == 1 then return 1 end
-  if tonumber(limit) > 0 and redis.call('XLEN', waiting) >= tonumber(limit) then return 0 end
-  local entry = redis.call('XADD', waiting, '*', 'id', id)
+  if redis.call('EXISTS', key) == 1 then return -1 end
+  if tonumber(limit) > 0 and redis.call('XLEN', waiting) >= tonumber(limit) then
+    -- With no lane to claim them, the entries of a gateway that has gone would fill the queue for good.
+    local oldest = redis.call('XRANGE', waiting, '-', '+', 'COUNT', 1)[1]
+    if redis.call('EXISTS', key_of(oldest[2][2])) == 1 then return age_ms(oldest[1]) end
+    redis.call('XDEL', waiting, oldest[1])
+  end
+  local entry = redis.call('XADD', waiting, '*', 'id', id, 'acceptance', acceptance)
   redis.call('HSET', key, 'request', request, 'replies', replies, 'entry', entry, 'length', length, 'base', length,
     'lapses', 0)
   redis.call('PEXPIRE', key, expiry_ms)
   redis.call('ZADD', load, now + expiry_ms, id)
-  return 1
+  keep(waiting)
+  keep(load)
+  return -1
 end
 
 -- ids
@@ -59,24 +111,84 @@ function operations.keep_alive()
     end
     alive[#alive + 1] = is_queued and 1 or 0
   end
+  -- An emptied stream lives on too, or its ids could start again below the last that was read.
+  for _, key in ipairs({ARGV[FIRST], waiting, leases, load}) do keep(key) end
   return alive
 end
 
--- count, owner key, the lapses that make a suspect, whether one is allowed.
--- Returns {request, committed tokens, lapses} for each claim.
-function operations.claim()
-  local count, owner = tonumber(ARGV[FIRST]), ARGV[FIRST + 1]
-  local suspect_lapses, allow_suspect = tonumber(ARGV[FIRST + 2]), ARGV[FIRST + 3] == '1'
-  local claims = {}
+-- How many of the waiting requests go to this lane, if each in turn goes to the least loaded.
+local function fair_share(lane, held, free, most)
+  local num_waiting, others, all_free = redis.call('XLEN', waiting), {}, free
+  if num_waiting == 0 then return 0 end
+  for other, room in pairs(current(rooms)) do
+    local other_held, other_free, other_most = struct.unpack('<I4I4I4', room)
+    if other ~= lane and other_free > 0 then
+      others[#others + 1] = {held = other_held, free = other_free, most = other_most}
+      all_free = all_free + other_free
+    end
+  end
+  if num_waiting >= all_free then return free end
+  local share = 0
+  while share < free do
+    local num_ahead = share -- the places that are filled before this lane's next
+    for _, other in ipairs(others) do
+      num_ahead = num_ahead + math.max(0, math.min(other.free, math.ceil((held + share) * other.most / most) - other.held))
+    end
+    if num_ahead >= num_waiting then break end
+    share = share + 1
+  end
+  return math.max(share, #redis.call('XRANGE', waiting, '-', now - DEFER_MS, 'COUNT', free))
+end
 
-  local function take(id, new_lapses)
+-- The entries of `waiting` to admit.
+local function choose(count, patience_ms, window)
+  local entries = redis.call('XRANGE', waiting, '-', '+', 'COUNT', count + (patience_ms > 0 and window or 0))
+  if #entries <= count then return entries end
+  local places, first = {}, 1
+  while first <= count do
+    local passed = redis.call('HGET', key_of(entries[first][2][2]), 'passed')
+    if not passed or now - passed < patience_ms then break end
+    first = first + 1
+  end
+  for place = first, #entries do
+    places[#places + 1] = place
+    entries[place].acceptance = tonumber(entries[place][2][4])
+  end
+  table.sort(places, function(a, b)
+    if entries[a].acceptance == entries[b].acceptance then return a < b end
+    return entries[a].acceptance > entries[b].acceptance
+  end)
+
+  local chosen, youngest = {}, 0
+  for i = 1, count do
+    local place = i < first and i or places[i - first + 1]
+    chosen[i], entries[place].is_chosen, youngest = entries[place], true, math.max(youngest, place)
+  end
+  for place = youngest - 1, first, -1 do -- down to one that was passed before, as were all older ones
+    local key = key_of(entries[place][2][2])
+    if not entries[place].is_chosen and redis.call('EXISTS', key) == 1 then
+      if redis.call('HSETNX', key, 'passed', now) == 0 then break end
+    end
+  end
+  return chosen
+end
+
+-- lane, room, owner key, the lapses that make a suspect, whether one is allowed, patience in ms, window.
+-- Returns whether requests were left waiting, then {request, committed tokens, lapses, was held, age} for each claim.
+function operations.claim()
+  local lane, room, owner, suspect_lapses, allow_suspect, patience_ms, window = unpack(ARGV, FIRST)
+  local held, free, most = struct.unpack('<I4I4I4', room)
+  local memo, ids, claims = prefix .. 'claim:' .. owner, {}, {}
+
+  local function take(id, is_lapsed)
     local key = key_of(id)
-    local request, offset, length, lapses = unpack(redis.call('HMGET', key, 'request', 'base', 'length', 'lapses'))
+    local request, offset, length, lapses, entry, last_owner, returned =
+      unpack(redis.call('HMGET', key, 'request', 'base', 'length', 'lapses', 'entry', 'owner', 'returned'))
     if not request then return redis.call('ZREM', leases, id) end
-    lapses = lapses + new_lapses
-    if lapses == suspect_lapses then
-      if not allow_suspect then return end
-      allow_suspect = false
+    lapses = lapses + ((is_lapsed and returned ~= last_owner) and 1 or 0)
+    if lapses == tonumber(suspect_lapses) then
+      if allow_suspect ~= '1' then return end
+      allow_suspect = '0'
     end
     local pieces = {}
     while tonumber(offset) < tonumber(length) do
@@ -84,64 +196,123 @@ function operations.claim()
       offset = offset + #pieces[#pieces] / 4
     end
     redis.call('HSET', key, 'owner', owner, 'lapses', lapses)
-    redis.call('ZADD', leases, now + lease_ms, id)
-    claims[#claims + 1] = {request, table.concat(pieces), lapses}
+    ids[#ids + 1] = id
+    claims[#claims + 1] = {request, table.concat(pieces), lapses, is_lapsed and 1 or 0, age_ms(entry)}
   end
 
+  for _, id in ipairs(redis.call('LRANGE', memo, 0, -1)) do
+    if #ids < free and redis.call('HGET', key_of(id), 'owner') == owner then take(id, false) end
+  end
+  local num_repeated = #ids
+  if num_repeated > 0 then renew(ids) end
   for _, id in ipairs(redis.call('ZRANGE', leases, '-inf', '(' .. now, 'BYSCORE')) do
-    if #claims < count then take(id, 1) end
+    if #ids < free then take(id, true) end
   end
-  while #claims < count do
-    local entries = redis.call('XRANGE', waiting, '-', '+', 'COUNT', count - #claims)
-    if #entries == 0 then break end
-    for _, entry in ipairs(entries) do
-      redis.call('XDEL', waiting, entry[1])
-      take(entry[2][2], 0)
-    end
+  local share = #ids < free and fair_share(lane, held + #ids, free - #ids, most) or 0
+  for _, entry in ipairs(share > 0 and choose(share, tonumber(patience_ms), window) or {}) do
+    redis.call('XDEL', waiting, entry[1])
+    take(entry[2][2], false)
   end
-  return claims
+
+  if #ids > num_repeated then
+    renew(ids)
+    for i = num_repeated + 1, #ids do redis.call('RPUSH', memo, ids[i]) end
+    redis.call('PEXPIRE', memo, lease_ms)
+  end
+  note_room(lane, struct.pack('<I4I4I4', held + #ids, free - #ids, most))
+  return {math.min(redis.call('XLEN', waiting), 1), claims}
 end
 
--- For each commit: id, owner key, offset, tokens, whether it is final, Updates (empty to renew the lease only).
+-- lane, room, and the commits end to end. Each is: the sizes of its id, owner key, tokens and Updates, its offset and
+-- whether it is final, then those four strings. Without Updates it only renews the lease.
+-- Returns the places, from 0, of those that are refused.
 function operations.commit()
-  local results, outboxes = {}, {}
-  for i = FIRST, #ARGV, 6 do
-    local id, key_given, offset, tokens, is_final, updates = unpack(ARGV, i, i + 5)
+  local commits, at, place = ARGV[FIRST + 2], 1, 0
+  local refused, renewed, outboxes = {}, {}, {}
+  while at <= #commits do
+    local id_size, key_size, tokens_size, updates_size, offset, is_final, id_at = struct.unpack('<BBI4I4I4B', commits, at)
+    local key_at = id_at + id_size
+    local tokens_at = key_at + key_size
+    local updates_at = tokens_at + tokens_size
+    at = updates_at + updates_size
+
+    local id = string.sub(commits, id_at, key_at - 1)
     local key = key_of(id)
     local owner, length, finished, replies = unpack(redis.call('HMGET', key, 'owner', 'length', 'finished', 'replies'))
-    local is_held = owner == key_given and (updates == '' or tonumber(offset) <= tonumber(length))
-    if is_held and not finished then
-      redis.call('ZADD', leases, now + lease_ms, id)
-      if updates ~= '' and tonumber(offset) == tonumber(length) then -- or else it is a resend
-        if tokens ~= '' then
-          redis.call('HSET', key, 't' .. offset, tokens, 'length', length + #tokens / 4, 'lapses', 0)
-        end
-        if is_final == '1' then
-          redis.call('HSET', key, 'finished', 1)
-          redis.call('ZREM', leases, id)
-          redis.call('ZREM', load, id)
-        end
+    if owner ~= string.sub(commits, key_at, tokens_at - 1) or offset > tonumber(length) then
+      refused[#refused + 1] = place
+    elseif not finished then
+      local is_new = updates_size > 0 and offset == tonumber(length) -- or else it is a resend
+      if is_new and tokens_size > 0 then
+        redis.call('HSET', key, 't' .. length, string.sub(commits, tokens_at, updates_at - 1),
+          'length', string.format('%d', offset + tokens_size / 4), 'lapses', '0')
+      end
+      if is_new then
         outboxes[replies] = outboxes[replies] or {}
-        table.insert(outboxes[replies], updates)
+        table.insert(outboxes[replies], string.sub(commits, updates_at, at - 1))
+      end
+      if is_new and is_final == 1 then
+        redis.call('HSET', key, 'finished', 1)
+        redis.call('ZREM', leases, id)
+        redis.call('ZREM', load, id)
+      else
+        renewed[#renewed + 1] = id
       end
     end
-    results[#results + 1] = is_held and 1 or 0
+    place = place + 1
   end
+  renew(renewed)
   for replies, messages in pairs(outboxes) do
     redis.call('XADD', replies, '*', 'updates', table.concat(messages)) -- joined protobuf messages merge
-    redis.call('PEXPIRE', replies, expiry_ms)
+    keep(replies)
   end
-  return results
+  note_room(ARGV[FIRST], ARGV[FIRST + 1])
+  return refused
 end
 
--- For each claim: id, owner key.
-function operations.abandon()
-  for i = FIRST, #ARGV, 2 do
-    if redis.call('HGET', key_of(ARGV[i]), 'owner') == ARGV[i + 1] then redis.call('ZADD', leases, 'XX', 0, ARGV[i]) end
+-- whether it is a lapse, then for each claim: id, owner key.
+function operations.give_back()
+  for i = FIRST + 1, #ARGV, 2 do
+    local id, owner = ARGV[i], ARGV[i + 1]
+    if redis.call('HGET', key_of(id), 'owner') == owner then
+      redis.call('ZADD', leases, 'XX', 0, id)
+      if ARGV[FIRST] == '0' then redis.call('HSET', key_of(id), 'returned', owner) end
+    end
   end
   return 1
 end
 
-local result = operations[ARGV[1]]()
-for _, key in ipairs({waiting, leases, load}) do redis.call('PEXPIRE', key, expiry_ms) end
-return result
+-- lane, room (empty unless it is serving), LaneStatus (empty to withdraw it).
+-- Returns the ids of the serving lanes, and the drafters' addresses.
+function operations.report()
+  local lane, expiry = ARGV[FIRST], struct.pack('<d', now + lease_ms)
+  for key, value in pairs({[rooms] = ARGV[FIRST + 1], [statuses] = ARGV[FIRST + 2]}) do
+    if value == '' then
+      redis.call('HDEL', key, lane)
+    elseif redis.call('HSET', key, lane, expiry .. value) == 1 then
+      current(key) -- a new lane clears away the one that it replaces
+    end
+    keep(key)
+  end
+  local lanes = {}
+  for id in pairs(current(rooms)) do lanes[#lanes + 1] = id end
+  return {lanes, redis.call('ZRANGE', drafters, now, '+inf', 'BYSCORE')}
+end
+
+-- a drafter's address, and whether it stays in the pool.
+function operations.announce()
+  redis.call('ZADD', drafters, ARGV[FIRST + 1] == '1' and now + lease_ms or 0, ARGV[FIRST])
+  redis.call('ZREMRANGEBYSCORE', drafters, '-inf', now)
+  keep(drafters)
+  return 1
+end
+
+-- Returns how many requests wait, how many are unfinished, and the LaneStatus of each lane.
+function operations.status()
+  local lanes = {}
+  for _, status in pairs(current(statuses)) do lanes[#lanes + 1] = status end
+  local num_waiting = redis.call('XLEN', waiting) + redis.call('ZCOUNT', leases, '-inf', '(' .. now)
+  return {num_waiting, redis.call('ZCOUNT', load, now, '+inf'), lanes}
+end
+
+return operations[ARGV[1]]()

@@ -1,0 +1,118 @@
+"""Carries out the selector's plans on the drafter pool. No failure here costs more than drafts."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+
+from draftline import rpc
+from draftline.errors import DraftlineError
+from draftline.scheduler.batching import Batch
+from draftline.scheduler.pool import DrafterPool, Member
+from draftline.scheduler.sequence import Sequence, pack_sequences
+from draftline.scheduler.step import Step
+from draftline_proto.v1.drafter_pb2 import Drafts, ProposeRequest
+from draftline_proto.v1.selector_pb2 import DraftPlan
+
+_SLACK_S = 0.25
+_START_S = 2.0  # more for a call with a new sequence, whose reading the plan may not have foreseen
+
+_Planned = list[tuple[int, Sequence]]  # each with its place in the plan
+
+
+class Drafting:
+    def __init__(self, pool: DrafterPool) -> None:
+        self._pool = pool
+        self._turn = asyncio.Lock()  # cohorts and drafters take turns, so that each round trip is its own
+
+    def release(self, sequence: Sequence) -> None:
+        for member in self._pool.members.values():
+            for name in member.lengths:
+                member.release(name, sequence.id)
+
+    async def flush_releases(self, planned: Iterable[str] = ()) -> None:
+        """Releases ride on the next Propose. This is for the drafters that may get none."""
+        expected = {(self._pool.homes.get(name), name) for name in planned}
+        for member in list(self._pool.members.values()):
+            for name in [name for name, ids in member.released_ids.items() if ids and (member, name) not in expected]:
+                if name in member.specs:
+                    await self._call(member, DraftPlan(drafter=name), [])
+
+    async def propose(self, step: Step, plans: list[DraftPlan]) -> None:
+        if not plans:
+            return
+        # A sequence's last token needs no draft.
+        decoding = {each.id: each for each in step.batch.decoding if each.max_length - len(each.tokens) > 1}
+        waiting_since = time.perf_counter()
+        async with self._turn:
+            step.waited_ms += (time.perf_counter() - waiting_since) * 1000
+            for plan in plans:
+                planned = [(place, decoding[id_]) for place, id_ in enumerate(plan.sequence_ids[:]) if id_ in decoding]
+                if drafts := await self._propose(plan, planned):
+                    step.drafts.append(drafts)
+
+    async def read_ahead(self, batch: Batch, name: str) -> None:
+        """Has a drafter read the step's prompts while the target does."""
+        decoding = set(batch.decoding)
+        reading = [each for each in batch.rows if each not in decoding and each.named_drafter in ("", name)]
+        async with self._turn:
+            plan = DraftPlan(drafter=name, max_depths=[1] * len(reading), predicted_ms=_START_S * 250)
+            await self._propose(plan, list(enumerate(reading)))
+
+    async def _propose(self, plan: DraftPlan, planned: _Planned) -> Drafts | None:
+        if not planned or not (parts := self._by_member(plan.drafter, planned)):
+            return None
+        if len(parts) == 1:
+            [(member, part)] = parts.items()
+            return await self._call(member, plan, part)
+        found = list(filter(None, await asyncio.gather(*(self._call(m, plan, part) for m, part in parts.items()))))
+        if not found:
+            return None
+        whole = Drafts()
+        for drafts in sorted(found, key=lambda drafts: drafts.round_trip_ms):  # the slowest one's times stand
+            whole.MergeFrom(drafts)
+        return whole
+
+    def _by_member(self, name: str, planned: _Planned) -> dict[Member, _Planned]:
+        """A sequence stays with the member that has its cache for as long as that one answers."""
+        if not (home := self._pool.homes.get(name)):
+            return {}
+        others = [member for member in self._pool.members.values() if member is not home and member.lengths.get(name)]
+        if not others:
+            return {home: planned}
+        parts: dict[Member, _Planned] = defaultdict(list)
+        for place, sequence in planned:
+            holder = next((member for member in others if sequence.id in member.lengths[name]), home)
+            if name not in holder.specs:
+                holder.release(name, sequence.id)
+                holder = home
+            parts[holder].append((place, sequence))
+        return parts
+
+    async def _call(self, member: Member, plan: DraftPlan, planned: _Planned) -> Drafts | None:
+        name, sequences, depths = plan.drafter, [sequence for _, sequence in planned], plan.max_depths[:]
+        lengths, released_ids = member.lengths[name], member.released_ids.pop(name, [])
+        base_lengths = [lengths.setdefault(sequence.id, 0) for sequence in sequences]
+        request = ProposeRequest(
+            drafter=name,
+            batch=pack_sequences(sequences, base_lengths, released_ids),
+            max_depths=[min(depths[place], each.max_length - len(each.tokens) - 1) for place, each in planned],
+        )
+        if plan.HasField("stop_rule"):
+            request.stop_rule.CopyFrom(plan.stop_rule)
+            if len(planned) < len(depths):
+                biases = plan.stop_rule.confidence_biases[:]
+                request.stop_rule.confidence_biases[:] = [biases[place] for place, _ in planned]
+
+        timeout_s = _SLACK_S + 4 * plan.predicted_ms / 1000 + _START_S * (0 in base_lengths or not planned)
+        started = time.perf_counter()
+        try:
+            drafts = await member.link.call(rpc.PROPOSE, request, timeout_s)
+        except DraftlineError as error:
+            member.released_ids[name] += released_ids
+            self._pool.failed(member, error, time.perf_counter() - started)
+            return None
+        drafts.round_trip_ms = (time.perf_counter() - started) * 1000
+        self._pool.succeeded(member)
+        lengths.update(zip(drafts.sequence_ids[:], drafts.lengths[:], strict=True))
+        return drafts

@@ -1,0 +1,156 @@
+"""The step loop: sequences join and leave at every step, in one cohort or in two that take turns at the workers."""
+
+import asyncio
+import functools
+import secrets
+import time
+
+from draftline import rpc
+from draftline.costs.predict import VerifyCosts
+from draftline.costs.table import VerifyTable, parse_tables
+from draftline.errors import DraftlineError
+from draftline.scheduler.batching import Batch, schedule, share_out
+from draftline.scheduler.drafting import Drafting
+from draftline.scheduler.outbox import Outbox
+from draftline.scheduler.roster import Roster
+from draftline.scheduler.selection import Selection
+from draftline.scheduler.sequence import Sequence, pack_sequences
+from draftline.scheduler.step import Step
+from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest
+
+_LONG_WAIT_MS = 2.0  # long enough to hide the work that the last step left
+
+
+class StepLoop:
+    """It lasts for as long as the verifier answers."""
+
+    def __init__(
+        self,
+        verifier: rpc.Link,
+        info: VerifierInfo,
+        roster: Roster,
+        drafting: Drafting,
+        selection: Selection,
+        outbox: Outbox,
+        timeout_s: float,
+    ) -> None:
+        self.id = secrets.randbits(64)  # a new one makes the verifier forget what an earlier loop left
+        self.info = info
+        self.num_free_tokens = info.kv_cache_tokens
+        self._verifier, self._roster, self._drafting, self._selection = verifier, roster, drafting, selection
+        self._outbox = outbox
+        self._timeout_s = timeout_s
+        self._slowest_ms = _prompt_chunk_ms(info)
+        self._turn = asyncio.Lock()
+        self._num_steps = 0
+        self._released_ids: list[int] = []
+
+    async def run(self) -> None:
+        """Until the verifier fails, or a step misses its deadline."""
+        async with asyncio.TaskGroup() as tasks:
+            for cohort in range(2):
+                tasks.create_task(self._run_cohort(cohort))
+
+    async def _run_cohort(self, cohort: int) -> None:
+        while True:
+            await self._outbox.wait_for_room()
+            started_ns = time.perf_counter_ns()
+            batch = self._schedule(cohort)
+            timeout_s = self._timeout_s + 10 * self._slowest_ms / 1000
+            try:
+                async with asyncio.timeout(timeout_s):
+                    if batch.rows or self._released_ids:
+                        await self._step(Step(batch, started_ns), timeout_s)
+                        continue
+                    self._roster.settle()
+                    self._roster.changed[cohort].clear()
+                    if not self._roster.sequences:
+                        await self._drafting.flush_releases()
+            except TimeoutError:
+                message = f"A step took over {timeout_s:.0f} s. If steps can be that slow, raise --verify-timeout."
+                raise DraftlineError(message, "DEADLINE_EXCEEDED") from None
+            await self._roster.changed[cohort].wait()
+
+    async def _step(self, step: Step, timeout_s: float) -> None:
+        plans = self._selection.plans(step.batch.cohort)
+        if step.batch.num_elsewhere or sum(plan.predicted_ms for plan in plans) > _LONG_WAIT_MS:
+            asyncio.get_running_loop().call_soon(self._roster.settle)
+        await self._drafting.propose(step, plans)  # no call when every depth is 0
+        step.proposed_ns = time.perf_counter_ns()
+        kept = await self._selection.select(step)
+        step.selected_ns = time.perf_counter_ns()
+        meanwhile = asyncio.create_task(self._while_verifying(step.batch))
+        try:
+            await self._verify(step, kept, timeout_s)
+            await meanwhile
+        finally:
+            meanwhile.cancel()
+        step.advance(self._roster.sequences)
+        step.verified_ns = time.perf_counter_ns()
+        if step.batch.rows:
+            self._roster.defer(functools.partial(self._settle, step))
+        if step.batch.num_elsewhere:
+            self._roster.changed[1 - step.batch.cohort].set()  # its prompts may be waiting for blocks
+
+    def _schedule(self, cohort: int) -> Batch:
+        roster, sequences = self._roster, self._roster.sequences.values()
+        for sequence in [each for each in sequences if each.outcome and each.cohort == cohort]:
+            self._released_ids.append(sequence.id)
+            self.num_free_tokens += sequence.num_computed  # the next Verify frees its blocks before all else
+            self.remove(sequence)
+        roster.num_cohorts = max(1, self._selection.advice.num_cohorts)
+        if (cohort or roster.num_cohorts > 1) and share_out(sequences, cohort, roster.num_cohorts):
+            roster.changed[1 - cohort].set()
+        batch = schedule(sequences, cohort, self.num_free_tokens, self.info)
+        roster.note_blocks(cohort, batch.is_short_of_blocks)
+        return batch
+
+    def remove(self, sequence: Sequence) -> None:
+        self._roster.remove(sequence)
+        self._drafting.release(sequence)
+        self._selection.release(sequence)
+
+    async def _verify(self, step: Step, kept: dict[Sequence, list[int]], timeout_s: float) -> None:
+        """An empty batch is sent too: it carries the last releases."""
+        rows = step.batch.rows
+        drafts = [kept.get(sequence, ()) for sequence in rows]
+        request = VerifyRequest(
+            lane_id=self.id,
+            batch=pack_sequences(list(rows), [sequence.verifier_length for sequence in rows], []),
+            max_rows=rows.values(),
+            depths=map(len, drafts),
+            draft_token_ids=[token for draft in drafts for token in draft],
+        )
+        waiting_since = time.perf_counter()
+        async with self._turn:
+            step.waited_ms += (time.perf_counter() - waiting_since) * 1000
+            self._num_steps += 1
+            request.step = self._num_steps
+            request.batch.released_ids[:], self._released_ids = self._released_ids, []
+            step.verified = verified = await self._verifier.call(rpc.VERIFY, request, 2 * timeout_s)
+        if verified.step != request.step:
+            raise DraftlineError(f"It answered step {verified.step} when asked for {request.step}.", "INTERNAL")
+        self.num_free_tokens = verified.num_free_tokens
+        self._slowest_ms = max(self._slowest_ms, verified.verify_ms)
+
+    async def _while_verifying(self, batch: Batch) -> None:
+        self._roster.settle()
+        await self._selection.plan(batch)
+        reader = self._selection.advice.reading_drafter
+        if reader and batch.num_prompt_rows:
+            await self._drafting.read_ahead(batch, reader)
+        await self._drafting.flush_releases(plan.drafter for plan in self._selection.plans(batch.cohort))
+
+    def _settle(self, step: Step) -> None:
+        for sequence, update in step.updates():
+            self._outbox.add(sequence, update)
+        self._outbox.send()
+        self._selection.record(step.timing())
+        epoch_ns = time.time_ns() - time.perf_counter_ns()
+        self._roster.observer.stepped(step.report(self._selection.advice.row_tile, epoch_ns))
+
+
+def _prompt_chunk_ms(info: VerifierInfo) -> float:
+    """A large model's prompt chunk takes minutes on a small CPU, so no one deadline suits all."""
+    table = parse_tables(info.cost_table_json, info.identity.model)[0]
+    return VerifyCosts(table).even_ms(1, info.max_prompt_rows, 1) if isinstance(table, VerifyTable) else 0.0

@@ -1,0 +1,132 @@
+"""The drafters that a lane can reach: who is in the pool, who answers, and who gets new sequences."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from draftline import rpc
+from draftline.errors import DraftlineError
+from draftline.scheduler.queue.contract import Neighbours
+from draftline_proto.v1.drafter_pb2 import DrafterSpec
+from draftline_proto.v1.worker_pb2 import InfoRequest
+
+log = logging.getLogger(__name__)
+
+ATTACHED = "the verifier"
+
+_INFO_TIMEOUT_S = 2.0
+_RETRY_S = 1.0
+_MAX_RETRY_S = 30.0
+_MAX_LATE_S = 0.7  # lost lately to missed deadlines
+_UNLISTED_S = 3.0  # a Redis that has lost its data lists nobody for a moment
+
+
+@dataclass(eq=False)
+class Member:
+    """One Drafter service."""
+
+    address: str
+    link: rpc.Link
+    listed_at: float | None = None  # None if the lane was given it
+    specs: dict[str, DrafterSpec] = field(default_factory=dict)  # empty while it is away
+    # By drafter: how many tokens of each sequence it has been told, and the sequences that it should forget.
+    lengths: dict[str, dict[int, int]] = field(default_factory=lambda: defaultdict(dict))
+    released_ids: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    is_known: bool = False
+    retry_at: float = 0.0
+    retry_s: float = 0.0
+    late_s: float = 0.0
+
+    def release(self, name: str, sequence_id: int) -> None:
+        if self.lengths[name].pop(sequence_id, None) is not None:
+            self.released_ids[name].append(sequence_id)
+
+
+class DrafterPool:
+    def __init__(self, given: Mapping[str, rpc.Link], open_link: Callable[[str], rpc.Link] | None = None) -> None:
+        """With `open_link`, the drafters that announce themselves in the queue are members too."""
+        self.members = {address: Member(address, link) for address, link in given.items()}
+        self.homes: dict[str, Member] = {}  # by drafter: where new sequences go
+        self.known_names: set[str] = set()
+        self._open_link = open_link
+        self._rank = 0
+
+    @property
+    def specs(self) -> list[DrafterSpec]:
+        return [home.specs[name] for name, home in self.homes.items()]
+
+    def attach(self, verifier: rpc.Link | None) -> None:
+        self.members.pop(ATTACHED, None)
+        if verifier:
+            self.members[ATTACHED] = Member(ATTACHED, verifier)
+        self._choose_homes()
+
+    def meet(self, neighbours: Neighbours, lane_id: str) -> None:
+        if lane_id in neighbours.lane_ids:
+            self._rank = neighbours.lane_ids.index(lane_id)
+        for address in neighbours.drafter_addresses:
+            if address not in self.members and self._open_link:
+                self.members[address] = Member(address, self._open_link(address), time.monotonic())
+            elif (member := self.members.get(address)) and member.listed_at:
+                member.listed_at = time.monotonic()
+        self._choose_homes()
+
+    async def refresh(self, revision: str) -> None:
+        """Lets go of those that have left, and asks those that are new, or have been away long enough."""
+        # Against the last listing and not the clock, or all would leave while the queue is away.
+        now, latest = time.monotonic(), max((member.listed_at or 0 for member in self.members.values()), default=0)
+        for member in list(self.members.values()):
+            if member.listed_at and member.listed_at < (latest if member.is_known else now) - _UNLISTED_S:
+                log.info("The drafter at %s has left the pool.", member.address)
+                del self.members[member.address]
+                member.specs = {}
+                self._choose_homes()
+                await member.link.close()
+        due = [member for member in self.members.values() if not member.is_known and member.retry_at <= now]
+        await asyncio.gather(*(self._ask(member, revision) for member in due))
+
+    async def _ask(self, member: Member, revision: str) -> None:
+        try:
+            async with asyncio.timeout(2 * _INFO_TIMEOUT_S):  # a link within the process has no deadline of its own
+                info = await member.link.call(rpc.DRAFTER_INFO, InfoRequest(), _INFO_TIMEOUT_S)
+            if info.target_revision != revision:
+                raise DraftlineError("It was started for another model. Give both services the same MODEL.")
+        except (DraftlineError, TimeoutError) as error:
+            self._back_off(member, error)
+            return
+        if member.retry_s or member.listed_at:
+            log.info("The drafter at %s is in the pool.", member.address)
+        member.specs, member.is_known = {spec.name: spec for spec in info.drafters}, True
+        self.known_names.update(member.specs)
+        self._choose_homes()
+
+    def succeeded(self, member: Member) -> None:
+        member.late_s *= 0.9
+        member.retry_s *= 0.9
+
+    def failed(self, member: Member, error: DraftlineError, lost_s: float) -> None:
+        """One late call only loses its drafts."""
+        member.late_s += lost_s
+        if member.is_known and (error.code != "DEADLINE_EXCEEDED" or member.late_s > _MAX_LATE_S):
+            self._back_off(member, error)
+
+    def _back_off(self, member: Member, error: Exception) -> None:
+        """Further each time if it is slow, since each try then holds up steps. Asking a dead one costs nothing."""
+        if member.is_known or not member.retry_s:
+            log.warning("Going on without the drafter at %s until it answers: %s", member.address, error)
+        was_slow = member.is_known and member.late_s > _MAX_LATE_S
+        member.retry_s = min(max(2 * member.retry_s, _RETRY_S), _MAX_RETRY_S) if was_slow else _RETRY_S
+        member.specs, member.is_known, member.late_s = {}, False, 0.0
+        member.retry_at = time.monotonic() + member.retry_s
+        self._choose_homes()
+
+    def _choose_homes(self) -> None:
+        """Lanes spread over the members by their rank. One home a drafter keeps a lane's drafts in one batch."""
+        offers = defaultdict(list)
+        for _, member in sorted(self.members.items()):
+            for name in member.specs:
+                offers[name].append(member)
+        self.homes = {name: members[self._rank % len(members)] for name, members in offers.items()}

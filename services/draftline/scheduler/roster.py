@@ -1,0 +1,61 @@
+"""The sequences that a lane holds, and how much room it has for more."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+
+from draftline.scheduler.admission import Patience
+from draftline.scheduler.observer import LaneObserver
+from draftline.scheduler.queue.contract import Claim, Room
+from draftline.scheduler.sequence import Sequence
+
+
+class Roster:
+    def __init__(self, max_num_seqs: int, observer: LaneObserver) -> None:
+        self.lane_id = secrets.token_hex(4)
+        self.max_num_seqs = max_num_seqs
+        self.observer = observer
+        self.sequences: dict[int, Sequence] = {}  # oldest first
+        self.num_cohorts = 1
+        self.patience = Patience()
+        self.changed = (asyncio.Event(), asyncio.Event())  # wakes a cohort that has nothing to do
+        self.may_have_room = asyncio.Event()
+        self._is_short_of_blocks = [False, False]
+        self._deferred: list[Callable[[], None]] = []
+
+    def room(self) -> Room:
+        """None while a sequence waits for blocks: another lane may do better with what is queued."""
+        num_free = 0 if any(self._is_short_of_blocks) else max(0, self.max_num_seqs - len(self.sequences))
+        return Room(self.lane_id, len(self.sequences), num_free, self.max_num_seqs)
+
+    def note_blocks(self, cohort: int, is_short: bool) -> None:
+        if self._is_short_of_blocks[cohort] and not is_short:
+            self.may_have_room.set()
+        self._is_short_of_blocks[cohort] = is_short
+
+    def add(self, sequence: Sequence) -> None:
+        if self.num_cohorts > 1:
+            sequence.cohort = int(2 * sum(each.cohort for each in self.sequences.values()) < len(self.sequences))
+        self.sequences[sequence.id] = sequence
+        self.changed[sequence.cohort].set()
+        self.observer.admitted(sequence.id, sequence.claim.request, _is_failover(sequence.claim))
+
+    def remove(self, sequence: Sequence) -> None:
+        del self.sequences[sequence.id]
+        self.patience.count_stay(time.monotonic() - sequence.admitted_at)
+        self.defer(lambda: self.observer.left(sequence.id, sequence.outcome or "dropped"))
+        self.defer(self.may_have_room.set)
+
+    def defer(self, work: Callable[[], None]) -> None:
+        """For what needn't hold up the next step. It is done, in order, by `settle`."""
+        self._deferred.append(work)
+
+    def settle(self) -> None:
+        deferred, self._deferred = self._deferred, []
+        for work in deferred:
+            work()
+
+
+def _is_failover(claim: Claim) -> bool:
+    return claim.was_held or len(claim.request.token_ids) > claim.request.num_prompt_tokens

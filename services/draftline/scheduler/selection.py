@@ -1,0 +1,162 @@
+"""A lane's dealings with its selector. While that fails, the lane decodes plainly."""
+
+import logging
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from draftline import rpc
+from draftline.errors import DraftlineError
+from draftline.scheduler.batching import Batch
+from draftline.scheduler.sequence import Sequence
+from draftline.scheduler.step import Step
+from draftline_proto.v1.selector_pb2 import (
+    ConfigureRequest,
+    DraftPlan,
+    PlanRequest,
+    PlanResponse,
+    ReportRequest,
+    SelectRequest,
+    StepTiming,
+)
+from draftline_proto.v1.status_pb2 import SelectorStatus
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT_S = 2.0
+
+
+@dataclass
+class _Cohort:
+    plans: list[DraftPlan] = field(default_factory=list)
+    num_idle_steps: int = 0
+    num_planned: int = 0  # sequences
+
+
+@dataclass
+class _Session:
+    """What lasts for as long as the selector remembers this lane's sequences."""
+
+    workers: ConfigureRequest
+    status: SelectorStatus
+    advice: PlanResponse = field(default_factory=PlanResponse)  # the latest
+    cohorts: tuple[_Cohort, _Cohort] = field(default_factory=lambda: (_Cohort(), _Cohort()))
+    timings: list[StepTiming] = field(default_factory=list)
+    released_ids: list[int] = field(default_factory=list)
+
+
+class Selection:
+    def __init__(self, selector: rpc.Link) -> None:
+        self._selector = selector
+        self._session: _Session | None = None
+        self._has_failed = False
+
+    @property
+    def status(self) -> SelectorStatus | None:
+        return self._session.status if self._session else None
+
+    @property
+    def advice(self) -> PlanResponse:
+        return self._session.advice if self._session else PlanResponse()
+
+    def plans(self, cohort: int) -> list[DraftPlan]:
+        return self._session.cohorts[cohort].plans if self._session else []
+
+    async def refresh(self, workers: ConfigureRequest) -> None:
+        """Introduces the workers if the selector doesn't know them as they are, and gets its status."""
+        session = self._session if self._session and self._session.workers.lane_id == workers.lane_id else None
+        try:
+            if session and session.workers == workers:
+                request = ReportRequest(lane_id=workers.lane_id)
+                session.status = await self._selector.call(rpc.REPORT, request, _TIMEOUT_S)
+                return
+            introduction = ConfigureRequest(keeps_sequences=bool(session))
+            introduction.MergeFrom(workers)
+            status = await self._selector.call(rpc.CONFIGURE, introduction, _TIMEOUT_S)
+        except DraftlineError as error:
+            self._give_up(error)
+            return
+        if session:
+            session.workers, session.status = workers, status
+        else:
+            self._session = _Session(workers, status)
+            if self._has_failed:
+                log.info("The selector is back.")
+            self._has_failed = False
+
+    def _give_up(self, error: DraftlineError) -> None:
+        if not self._has_failed:
+            log.warning("Decoding without drafts until the selector answers: %s", error)
+        self._session, self._has_failed = None, True
+
+    def release(self, sequence: Sequence) -> None:
+        if self._session:
+            self._session.released_ids.append(sequence.id)
+
+    def record(self, timing: StepTiming) -> None:
+        if self._session:
+            self._session.timings.append(timing)
+
+    async def select(self, step: Step) -> dict[Sequence, list[int]]:
+        """Returns the kept drafts."""
+        if not (step.drafts and self._session):
+            return {}
+        batch = step.batch
+        request = SelectRequest(
+            lane_id=self._session.workers.lane_id,
+            cohort=batch.cohort,
+            sequence_ids=[sequence.id for sequence in batch.decoding],
+            lengths=[len(sequence.tokens) for sequence in batch.decoding],
+            num_prompt_rows=batch.num_prompt_rows,
+            drafts=step.drafts,
+        )
+        try:
+            response = await self._selector.call(rpc.SELECT, request, _TIMEOUT_S)
+        except DraftlineError as error:
+            self._give_up(error)
+            return {}
+        step.predicted_verify_ms = response.predicted_verify_ms
+        tokens = [drafts.token_ids[:] for drafts in step.drafts]
+        starts = [dict(zip(d.sequence_ids[:], accumulate(d.depths[:], initial=0), strict=False)) for d in step.drafts]
+        kept = {}
+        for sequence, depth, index in zip(batch.decoding, response.num_kept[:], response.draft_indices[:], strict=True):
+            if depth:
+                start = starts[index][sequence.id]
+                kept[sequence] = tokens[index][start : start + depth]
+        return kept
+
+    async def plan(self, batch: Batch) -> None:
+        """While nothing is drafted and the batch stays the same, most steps make no call."""
+        session, sequences = self._session, batch.decoding + batch.starting
+        if not (session and sequences):
+            return
+        cohort = session.cohorts[batch.cohort]
+        is_same = len(batch.decoding) == len(sequences) == cohort.num_planned and not session.released_ids
+        if cohort.num_idle_steps and is_same and not cohort.plans:
+            cohort.num_idle_steps -= 1
+            return
+
+        new_tokens = [sequence.tokens[sequence.selector_length :] for sequence in sequences]
+        request = PlanRequest(
+            lane_id=session.workers.lane_id,
+            cohort=batch.cohort,
+            released_ids=session.released_ids,
+            sequence_ids=[sequence.id for sequence in sequences],
+            lengths=[len(sequence.tokens) for sequence in sequences],
+            num_remaining=[sequence.max_length - len(sequence.tokens) for sequence in sequences],
+            num_new_tokens=[len(tokens) for tokens in new_tokens],
+            new_token_ids=[token for tokens in new_tokens for token in tokens],
+            named_drafters={sequence.id: sequence.named_drafter for sequence in sequences if sequence.named_drafter},
+            num_joining=batch.num_joining,
+            num_elsewhere=batch.num_elsewhere,
+            timings=session.timings,
+        )
+        session.released_ids, session.timings = [], []
+        for sequence in sequences:
+            sequence.selector_length = len(sequence.tokens)
+        try:
+            session.advice = advice = await self._selector.call(rpc.PLAN, request, _TIMEOUT_S)
+        except DraftlineError as error:
+            self._give_up(error)
+        else:
+            cohort.plans, cohort.num_idle_steps = list(advice.plans), advice.num_idle_steps
+            cohort.num_planned = len(sequences)

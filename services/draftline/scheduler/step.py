@@ -1,0 +1,103 @@
+"""One step's record, and what follows from it. It believes the verifier's response and not the request.
+
+Only `advance` holds up the next step. The rest is worked out while that one waits for a worker.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from draftline.scheduler.batching import Batch
+from draftline.scheduler.observer import StepReport
+from draftline.scheduler.sequence import Sequence
+from draftline_proto.v1.drafter_pb2 import Drafts
+from draftline_proto.v1.queue_pb2 import Failure, Update
+from draftline_proto.v1.selector_pb2 import StepTiming
+from draftline_proto.v1.verifier_pb2 import VerifyResponse
+
+
+@dataclass
+class Step:
+    batch: Batch
+    started_ns: int
+    drafts: list[Drafts] = field(default_factory=list)
+    predicted_verify_ms: float = 0.0
+    verified: VerifyResponse = field(default_factory=VerifyResponse)
+    proposed_ns: int = 0
+    selected_ns: int = 0
+    verified_ns: int = 0
+    waited_ms: float = 0.0  # for a worker that the other cohort was using
+
+    def advance(self, sequences: Mapping[int, Sequence]) -> None:
+        """`sequences` are all of the lane's, since one outside the batch may have been preempted."""
+        verified = self.verified
+        tokens, end = verified.token_ids[:], 0
+        for sequence, num_computed, count in zip(
+            self.batch.rows, verified.num_computed[:], verified.num_emitted[:], strict=True
+        ):
+            end += count
+            if count and not sequence.outcome:
+                sequence.advance(tokens[end - count : end])
+            sequence.num_computed = num_computed
+            sequence.verifier_length = len(sequence.tokens)
+        for sequence_id in verified.failures:
+            sequences[sequence_id].outcome = sequences[sequence_id].outcome or "failed"
+        for sequence_id in verified.missing_ids:
+            sequences[sequence_id].verifier_length = 0
+        for sequence_id in verified.preempted_ids:
+            if preempted := sequences.get(sequence_id):
+                preempted.num_computed = 0
+        for sequence_id, count in verified.num_cached_tokens.items():
+            if (sequence := sequences[sequence_id]).sent_length == sequence.claim.request.num_prompt_tokens:
+                sequence.num_cached = sequence.num_cached or count  # not again after a preemption
+
+    def updates(self) -> Iterator[tuple[Sequence, Update]]:
+        """Before any of its sequences advances again."""
+        verified = self.verified
+        failures, first_logprob = dict(verified.failures), 0
+        for sequence, num_kept, count in zip(
+            self.batch.rows, verified.num_verified[:], verified.num_emitted[:], strict=True
+        ):
+            failure = failures.get(sequence.id)
+            if sequence.sent_length < len(sequence.tokens):
+                update = sequence.take_update(num_kept, count if failure else count - 1)
+                if sequence.wants_logprobs:
+                    update.logprobs.extend(verified.logprobs[first_logprob : first_logprob + len(update.token_ids)])
+                if update.offset == sequence.claim.request.num_prompt_tokens:
+                    update.queue_ms, update.num_cached_tokens = sequence.claim.queue_ms, sequence.num_cached
+                    if sequence.id in verified.prompt_logprobs:
+                        update.prompt_logprobs.extend(verified.prompt_logprobs[sequence.id].logprobs)
+                yield sequence, update
+            if failure and sequence.outcome == "failed":
+                yield sequence, sequence.last_update(Failure(code="INTERNAL", message=failure))
+            first_logprob += count * sequence.wants_logprobs
+
+    def timing(self) -> StepTiming:
+        batch, verified = self.batch, self.verified
+        step_ms = (self.verified_ns - self.started_ns) / 1e6
+        draft_ms = sum(drafts.round_trip_ms for drafts in self.drafts)
+        return StepTiming(
+            num_sequences=len(batch.rows),
+            num_rows=sum(batch.rows.values()) + sum(verified.num_verified),
+            num_prompt_rows=batch.num_prompt_rows,
+            context=sum(verified.num_computed) // len(batch.rows),
+            verify_ms=verified.verify_ms,
+            overhead_ms=max(0.0, step_ms - self.waited_ms - draft_ms - verified.verify_ms),
+            step_ms=step_ms,
+            num_emitted=len(verified.token_ids),
+        )
+
+    def report(self, row_tile: int, epoch_ns: int) -> StepReport:
+        """`epoch_ns` turns the step's steady clock into the time of day."""
+        return StepReport(
+            sequence_ids=[sequence.id for sequence in self.batch.rows],
+            num_decoding=len(self.batch.decoding),
+            num_prompt_rows=self.batch.num_prompt_rows,
+            drafts=self.drafts,
+            verified=self.verified,
+            predicted_verify_ms=self.predicted_verify_ms,
+            row_tile=row_tile,
+            started_ns=epoch_ns + self.started_ns,
+            proposed_ns=epoch_ns + self.proposed_ns,
+            selected_ns=epoch_ns + self.selected_ns,
+            verified_ns=epoch_ns + self.verified_ns,
+        )

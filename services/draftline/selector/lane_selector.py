@@ -1,0 +1,220 @@
+"""All that the selector knows of its lane, and its two choices: what to keep now, and what to draft next."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftline.costs.folder import TableFolder
+from draftline.costs.predict import Ints
+from draftline.costs.table import DraftTable, VerifyTable
+from draftline.errors import DraftlineError
+from draftline.packed import check_one_each, split
+from draftline.selector.budget import DCUT_DEPTH, adaptive_budget, dcut_budget, tile_depth
+from draftline.selector.costs import LiveDraftCosts, LiveVerifyCosts, Speedup, Step
+from draftline.selector.drafter_record import DrafterRecord, Offer
+from draftline.selector.horizon import Horizon
+from draftline.selector.overlap import DraftWork, Overlap, overlap_gain
+from draftline.selector.planner import Planner
+from draftline.selector.planning import Plan
+from draftline.selector.policy import Policy
+from draftline.selector.tables import find_table, table_status
+from draftline_proto.v1.drafter_pb2 import DrafterSpec
+from draftline_proto.v1.selector_pb2 import PlanRequest, PlanResponse, SelectRequest, SelectResponse
+from draftline_proto.v1.status_pb2 import SelectorStatus
+from draftline_proto.v1.verifier_pb2 import VerifierInfo
+
+log = logging.getLogger(__name__)
+
+_IDLE_STEPS = 8
+_EXPLORE_EVERY = 64  # steps. A neighbouring budget is then tried, so that a bad cell of the table can't hide.
+_NUDGES = (1, 2, -1, 4)
+_SLOW_READER_MS = 0.01  # a token. A drafter that reads faster gains nothing by starting early.
+
+
+@dataclass(frozen=True)
+class _Selected:
+    """What a Select leaves for the Plan that follows it."""
+
+    offers: dict[DrafterRecord, Offer]
+    num_sequences: int
+    budget: int
+
+
+class LaneSelector:
+    def __init__(self, verifier: VerifierInfo, policy: Policy, folder: TableFolder | None, max_slowdown: float) -> None:
+        self.verifier = verifier
+        self.policy = policy
+        self._folder = folder
+        self._max_slowdown = max_slowdown
+        self._costs = LiveVerifyCosts(find_table(VerifyTable, verifier, folder))
+        self._records: dict[str, DrafterRecord] = {}  # of those that are away, too
+        self._drafters: dict[str, DrafterRecord] = {}
+        self._planner = Planner(max_slowdown)
+        self._horizon, self._overlap, self._speedup = Horizon(), Overlap(), Speedup()
+        self._selected: dict[int, _Selected] = {}  # by cohort
+        self._num_elsewhere = [0, 0]
+        self._reader = ""
+        self._num_plans = 0
+        self._nudge = 0  # for the next budget
+
+    def set_drafters(self, specs: Iterable[DrafterSpec]) -> None:
+        self._drafters = {}
+        for spec in specs:
+            record = self._records.get(spec.name)
+            if not record or record.spec.identity != spec.identity:
+                record = DrafterRecord(spec, find_table(DraftTable, spec, self._folder))
+            hardware = {spec.hardware_id, self.verifier.hardware_id}
+            record.spec, record.has_own_hardware = spec, len(hardware) == 2 and all(hardware)
+            self._drafters[spec.name] = self._records[spec.name] = record
+
+    def forget_sequences(self) -> None:
+        self._horizon.forget_sequences()
+        self._selected.clear()
+        for record in self._records.values():
+            record.histories.clear()
+
+    def reload_tables(self) -> None:
+        if (table := find_table(VerifyTable, self.verifier, self._folder)) != self._costs.table:
+            self._costs = LiveVerifyCosts(table)
+        for record in self._records.values():
+            if (draft_table := find_table(DraftTable, record.spec, self._folder)) != record.costs.table:
+                record.costs = LiveDraftCosts(draft_table)
+
+    def status(self) -> SelectorStatus:
+        status = SelectorStatus(policy=str(self.policy), estimated_speedup=self._speedup.estimate(self._costs))
+        status.tables.append(table_status(self._costs.table, self._costs.drift, self._folder))
+        for name, record in self._drafters.items():
+            status.tables.append(table_status(record.costs.table, record.costs.drift, self._folder))
+            status.tables[-1].drafter, status.tables[-1].calibration_error = name, record.calibration.error
+        return status
+
+    def select(self, request: SelectRequest) -> SelectResponse:
+        ids = request.sequence_ids[:]
+        check_one_each(ids, lengths=request.lengths)
+        if not (ids and request.drafts) or request.cohort > 1:
+            raise DraftlineError("Select needs sequences and drafts, and a cohort of 0 or 1.")
+        if unknown := [drafts.drafter for drafts in request.drafts if drafts.drafter not in self._records]:
+            raise DraftlineError(f"Drafter {unknown[0]!r} is unknown. Call Configure.", "FAILED_PRECONDITION")
+        lengths = np.array(request.lengths[:], dtype=np.int64)
+        width = max(max(drafts.depths, default=0) for drafts in request.drafts)
+        is_adaptive = self.policy.name == "adaptive"
+        records = [self._records[drafts.drafter] for drafts in request.drafts]
+        offers = {r: r.offer(d, ids, width, is_adaptive) for r, d in zip(records, request.drafts, strict=True)}
+        step = Step(self._costs, lengths, request.num_prompt_rows, self._num_elsewhere[request.cohort])
+        if step.is_overlapped:
+            step.beside_ms = sum(offer.draft_ms for record, offer in offers.items() if record.has_own_hardware)
+        kept, sources = self._keep(list(offers.values()), step)
+        budget = int(kept.sum())
+        self._selected[request.cohort] = _Selected(offers, len(ids), budget)
+        return SelectResponse(
+            num_kept=kept.tolist(), draft_indices=sources.tolist(), predicted_verify_ms=step.verify_ms(budget)
+        )
+
+    def _keep(self, offers: list[Offer], step: Step) -> tuple[Ints, Ints]:
+        """For each sequence, how many slots to verify and from which drafts."""
+        count = len(step.lengths)
+        survivals, depths, sources = offers[0].survivals, offers[0].depths, np.zeros(count, np.int64)
+        if len(offers) > 1:
+            all_survivals, all_depths = np.stack([o.survivals for o in offers]), np.stack([o.depths for o in offers])
+            sources = np.where(all_depths > 0, all_survivals.sum(axis=2), -1).argmax(axis=0)
+            survivals, depths = all_survivals[sources, range(count)], all_depths[sources, range(count)]
+        draft_ms = sum(offer.draft_ms for offer in offers) - step.beside_ms
+        if self.policy.name == "adaptive":
+            nudge = self._nudge * (1 + count // 4)
+            return adaptive_budget(survivals, depths, step, draft_ms, self._max_slowdown, nudge), sources
+        if self.policy.name == "dcut":
+            return dcut_budget(survivals, depths, step, draft_ms), sources
+        return np.minimum(depths, self._even_depth(count)), sources  # the batch may have grown since the plan
+
+    def plan(self, request: PlanRequest) -> PlanResponse:
+        ids = request.sequence_ids[:]
+        check_one_each(
+            ids, lengths=request.lengths, num_remaining=request.num_remaining, num_new_tokens=request.num_new_tokens
+        )
+        if not ids or request.cohort > 1:
+            raise DraftlineError("Plan needs sequences, and a cohort of 0 or 1.")
+        lengths = np.array(request.lengths[:], dtype=np.int64)
+        selected = self._selected.pop(request.cohort, None)
+        self._num_elsewhere[request.cohort] = request.num_elsewhere
+        self._learn(request, ids, selected.offers if selected else {})
+        self._judge_overlap(selected, len(ids) + request.num_elsewhere, float(lengths.mean()))
+
+        plans = {name: plan for name, plan in self._plan(request, ids, lengths).items() if plan.max_depths.any()}
+        readers = [name for name, plan in plans.items() if not plan.is_probe and self._should_read_ahead(name)]
+        self._reader = max(readers, key=lambda name: np.count_nonzero(plans[name].max_depths), default="")
+        return PlanResponse(
+            plans=[self._drafters[name].to_proto(plan, ids, lengths) for name, plan in plans.items()],
+            num_idle_steps=_IDLE_STEPS,
+            num_cohorts=self._overlap.num_cohorts,
+            reading_drafter=self._reader,
+            row_tile=self._costs.table.row_tile,
+        )
+
+    def _should_read_ahead(self, name: str) -> bool:
+        record = self._drafters[name]
+        return record.has_own_hardware and record.costs.table.catch_up_ms_per_token > _SLOW_READER_MS
+
+    def _learn(self, request: PlanRequest, ids: list[int], offers: dict[DrafterRecord, Offer]) -> None:
+        for timing in request.timings:
+            self._costs.observe(timing)
+            self._planner.earn(timing.verify_ms)
+            self._speedup.count(timing, request.num_elsewhere)
+        num_new_tokens, released_ids = request.num_new_tokens[:], request.released_ids[:]
+        committed = split(request.new_token_ids[:], num_new_tokens)
+        self._horizon.count(ids, num_new_tokens, released_ids)
+        is_adaptive = self.policy.name == "adaptive"
+        for name, record in self._records.items():
+            for sequence_id in released_ids:
+                record.histories.pop(sequence_id, None)
+            if name == self._reader:
+                record.assume_read(ids, request.lengths[:])
+            # The step's own drafts begin after these tokens, so they are noted only once the earlier are labelled.
+            if is_adaptive:
+                record.calibration.learn([record.histories[sequence_id] for sequence_id in ids], committed)
+            if record in offers:
+                record.note(offers[record], is_adaptive)
+            else:
+                record.fade(len(request.timings))
+
+    def _judge_overlap(self, selected: _Selected | None, num_sequences: int, context: float) -> None:
+        gain = 0.0
+        if selected and num_sequences > 1 and any(record.has_own_hardware for record in selected.offers):
+            count = selected.num_sequences
+            works = [
+                DraftWork(record.costs, len(offer.drafts.depths) / count, offer.deepest, record.has_own_hardware)
+                for record, offer in selected.offers.items()
+            ]
+            gain = overlap_gain(self._costs, num_sequences, 1 + selected.budget / count, context, works)
+        before = self._overlap.num_cohorts
+        self._overlap.count(max(gain, 0.9))  # so that a step without drafts weighs little
+        if self._overlap.num_cohorts != before:
+            log.debug("Running %d cohorts.", self._overlap.num_cohorts)
+
+    def _plan(self, request: PlanRequest, ids: list[int], lengths: Ints) -> dict[str, Plan]:
+        num_remaining = np.array(request.num_remaining[:], dtype=np.int64)
+        named = dict(request.named_drafters)
+        room = {  # a drafter that a sequence may not use sees it as about to end
+            name: num_remaining * [named.get(id_, name) == name for id_ in ids] if named else num_remaining
+            for name in self._drafters
+        }
+        if self.policy.name != "adaptive":
+            depth = self._even_depth(len(ids))
+            return {name: Plan(each.max_depths(depth, lengths, room[name])) for name, each in self._drafters.items()}
+
+        horizons = self._horizon.expect(ids, num_remaining)
+        outlooks = {name: each.outlook(ids, lengths, room[name], horizons) for name, each in self._drafters.items()}
+        self._num_plans += 1
+        turn, phase = divmod(self._num_plans, _EXPLORE_EVERY)
+        self._nudge = 0 if phase else _NUDGES[turn % len(_NUDGES)]
+        # Those about to join count already, or the first few of a burst would be drafted as if alone.
+        step = Step(self._costs, np.resize(lengths, len(ids) + request.num_joining), 0, request.num_elsewhere)
+        plans = self._planner.plan(outlooks, step)
+        return {name: plan.loosened() for name, plan in plans.items()} if self._nudge > 0 else plans
+
+    def _even_depth(self, num_sequences: int) -> int:
+        """The depth that every policy but `adaptive` gives all sequences alike."""
+        if self.policy.name == "tile":
+            return tile_depth(num_sequences, self._costs.table)
+        return DCUT_DEPTH if self.policy.name == "dcut" else self.policy.depth

@@ -1,0 +1,48 @@
+"""Whether a lane should run two cohorts, so that one is drafted while the other is verified."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftline.selector.costs import Average, LiveDraftCosts, LiveVerifyCosts
+
+_START_GAIN, _KEEP_GAIN = 1.05, 1.01
+_MIN_STEPS = 4  # that the answer is drawn from
+
+
+@dataclass(frozen=True)
+class DraftWork:
+    costs: LiveDraftCosts
+    share: float  # of the sequences
+    depth: int
+    has_own_hardware: bool
+
+
+def overlap_gain(
+    costs: LiveVerifyCosts, num_sequences: int, rows_each: float, context: float, works: Sequence[DraftWork]
+) -> float:
+    """A round's time with one cohort over that with two, which read the weights twice."""
+
+    def times_ms(count: int) -> tuple[float, float]:
+        """On the verifier's hardware, and on the drafters' own."""
+        ms = [float(costs.ms(count, np.array([round(count * rows_each)]), context)[0]), 0.0]
+        for work in works:
+            ms[work.has_own_hardware] += float(work.costs.ms(max(1, round(count * work.share)), work.depth))
+        return ms[0], ms[1]
+
+    half = times_ms(-(-num_sequences // 2))
+    two_ms = max(2 * max(half[0] + costs.overhead_ms / 2, half[1]), sum(half) + costs.overhead_ms)
+    return (sum(times_ms(num_sequences)) + costs.overhead_ms) / two_ms
+
+
+class Overlap:
+    """Follows the gain over recent steps. To begin takes a clear one; to go on takes hardly any."""
+
+    def __init__(self) -> None:
+        self.num_cohorts = 1
+        self._gain = Average(1 / _MIN_STEPS, first_guess=1.0)
+
+    def count(self, gain: float) -> None:
+        self._gain.move_by(gain - self._gain.value, limit=0.25)
+        self.num_cohorts = 1 + (self._gain.value > (_KEEP_GAIN if self.num_cohorts > 1 else _START_GAIN))
