@@ -45,7 +45,7 @@ bench: install
 programs: cluster-programs
 	scripts/install-program redis-server
 	scripts/install-program grpcurl
-	scripts/install-program promtool prometheus
+	scripts/install-promtool
 	scripts/install-program etcd
 	scripts/install-program kube-apiserver kubernetes-server
 

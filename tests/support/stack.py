@@ -66,7 +66,9 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def open_stack(model, *drafts, policy="adaptive", dtype="float64", queue=None, **options):
+async def open_stack(
+    model, *drafts, policy="adaptive", dtype="float64", queue=None, observer=None, registry=None, **options
+):
     settings = Settings(model=model, policy=Policy.parse(policy), dtype=dtype, grpc_port=0, **options)
     target = workers.find_model(model)
     engine = workers.load_engine(target, settings)
@@ -78,8 +80,8 @@ async def open_stack(model, *drafts, policy="adaptive", dtype="float64", queue=N
     queue = queue or MemoryQueue(wiring.queue_limits(settings))
     try:
         async with (
-            wiring.open_lane(queue, verifier, selector, {"here": drafter}, settings) as lane,
-            open_gateway(target, Tokenizer(target), queue, settings) as address,
+            wiring.open_lane(queue, verifier, selector, {"here": drafter}, settings, observer) as lane,
+            open_gateway(target, Tokenizer(target), queue, settings, registry) as address,
             AsyncClient(address) as client,
         ):
             await lane.is_ready.wait()

@@ -10,6 +10,7 @@ from typing import NoReturn
 from draftline.cli.flags import UsageError, parse_command_line
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
+from draftline.telemetry.logs import log_to_stderr
 
 # Exit codes. ALREADY_REPORTED is the code of an error whose line has been printed, by a child for instance.
 FAILED, MISUSED = 1, 2
@@ -32,7 +33,7 @@ def report(error: DraftlineError, prefix: str = "") -> None:
 def _run(argv: list[str]) -> int:
     try:
         command, settings = parse_command_line(argv)
-        _set_up_logging(settings.log_level)
+        _set_up_logging(settings.log_level, settings.log_format)
         # Not asyncio.run(), which would wait for such a thread too.
         return asyncio.new_event_loop().run_until_complete(_until_signalled(command, settings))
     except KeyboardInterrupt:
@@ -72,8 +73,8 @@ async def _until_signalled(command: str, settings: Settings) -> int:
     return 0
 
 
-def _set_up_logging(level: str) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", level=logging.ERROR)
+def _set_up_logging(level: str, log_format: str) -> None:
+    log_to_stderr(log_format)
     logging.getLogger("draftline").setLevel(level.upper())
     # The libraries' advice is for those who call them directly, and their errors reach the user as ours.
     if level != "debug":

@@ -9,7 +9,6 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 
 from draftline import rpc
 from draftline.cli import wiring, workers
-from draftline.cli.gateway import open_gateway
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.gateway.tokenizer import Tokenizer
@@ -97,6 +96,9 @@ async def _selector(settings: Settings) -> AsyncIterator[str]:
 
 @contextlib.asynccontextmanager
 async def _gateway(settings: Settings) -> AsyncIterator[str]:
+    from draftline.cli.gateway import check_gateway, open_gateway  # FastAPI, which the workers have no use for
+
+    check_gateway(settings)
     wiring.hide_torch()
     target = await asyncio.to_thread(workers.find_target, settings)
     async with (
@@ -108,13 +110,16 @@ async def _gateway(settings: Settings) -> AsyncIterator[str]:
 
 @contextlib.asynccontextmanager
 async def _scheduler(settings: Settings) -> AsyncIterator[str]:
+    from draftline.cli.monitoring import observe_scheduler
+
     verifier, selector = GrpcLink(settings.verifier), GrpcLink(settings.selector)
     drafters, server = {address: GrpcLink(address) for address in settings.drafter}, Server()
     await wiring.check_redis(settings)  # a wrong URL shouldn't have to wait for the model to load
     async with (
+        observe_scheduler(settings) as observer,
         wiring.listening(server, settings) as address,
         wiring.open_redis(settings, await _served_revision(verifier, settings.verifier)) as queue,
-        wiring.open_lane(queue, verifier, selector, drafters, settings) as lane,
+        wiring.open_lane(queue, verifier, selector, drafters, settings, observer) as lane,
         wiring.in_background(_report_health(lane, server)),
     ):
         await lane.is_ready.wait()

@@ -7,14 +7,15 @@ from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from draftline.cli import wiring, workers
-from draftline.cli.gateway import open_gateway
+from draftline.cli.gateway import check_gateway, open_gateway
+from draftline.cli.monitoring import observe_lane
 from draftline.cli.settings import Settings
 from draftline.cli.split import split_server
 from draftline.gateway.tokenizer import Tokenizer
 from draftline.rpc import LocalLink
 from draftline.scheduler.queue.memory import MemoryQueue
 from draftline.scheduler.queue.redis import RedisQueue
-from draftline.transport import check_port
+from draftline.telemetry.prometheus import new_registry
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ async def run(settings: Settings) -> None:
 
 def open_server(settings: Settings) -> contextlib.AbstractAsyncContextManager[str]:
     """Gives the address, once requests can be served."""
-    check_port(settings.host, settings.grpc_port)
+    check_gateway(settings)
     return split_server(settings) if settings.split else _single_process(settings)
 
 
@@ -52,6 +53,8 @@ async def _single_process(settings: Settings) -> AsyncIterator[str]:
         verifier = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, settings))
         drafter = await asyncio.wrap_future(compute.submit(workers.build_drafter, target, drafts, settings))
         links = LocalLink(verifier, compute), LocalLink(selector), {"this process": LocalLink(drafter, compute)}
-        lane = await stack.enter_async_context(wiring.open_lane(queue, *links, settings))
+        registry = new_registry()
+        observer = await stack.enter_async_context(observe_lane(settings, registry))
+        lane = await stack.enter_async_context(wiring.open_lane(queue, *links, settings, observer))
         await lane.is_ready.wait()
-        yield await stack.enter_async_context(open_gateway(target, tokenizer, queue, settings))
+        yield await stack.enter_async_context(open_gateway(target, tokenizer, queue, settings, registry))

@@ -15,6 +15,7 @@ from draftline import machine
 from draftline.cli import wiring, workers
 from draftline.cli.children import POLL_S, Children
 from draftline.cli.flags import COMMANDS, FLAGS, option, variable
+from draftline.cli.gateway import answers_healthy
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.gateway.tokenizer import Tokenizer
@@ -42,8 +43,10 @@ async def split_server(settings: Settings) -> AsyncIterator[str]:
             lanes = [await _start_lane_workers(children, inner, number) for number in range(settings.lanes)]
             # It listens on loopback, so it isn't announced in a Redis that other machines may share.
             drafter = [await _start_service(children, "drafter", replace(inner, redis=None))] if inner.draft else []
+            # The gateway shows the lanes' series, so that there is one port to scrape, as without --split.
+            lane_metrics = [join_address(_LOOPBACK, lane.port or 0) for _, lane in lanes]
             address, *_ = await asyncio.gather(
-                _start_service(children, "gateway", settings),
+                _start_service(children, "gateway", replace(settings, lane_metrics=lane_metrics)),
                 *(_start_service(children, "scheduler", replace(lane, drafter=drafter), of) for of, lane in lanes),
             )
             children.is_serving = True
@@ -61,7 +64,7 @@ async def _start_lane_workers(children: Children, settings: Settings, number: in
     threads = {"OMP_NUM_THREADS": str(max(1, machine.compute_threads() // settings.lanes))}
     selector = await _start_service(children, "selector", own, of)
     verifier = await _start_service(children, "verifier", own, of, threads)
-    return of, replace(settings, selector=selector, verifier=verifier)
+    return of, replace(settings, selector=selector, verifier=verifier, port=check_port(_LOOPBACK, 0))
 
 
 def _check_inputs(settings: Settings) -> str | None:
@@ -122,6 +125,10 @@ async def _start_service(
     children.start(service + of, args, (default_env or {}) | env)
 
     address = join_address(settings.host, settings.grpc_port)
+    if service == "gateway":  # over HTTP, which can do without checking a certificate
+        while not await asyncio.to_thread(answers_healthy, settings):
+            await asyncio.sleep(POLL_S)
+        return address
     while True:
         link = GrpcLink(address)  # a new one each time, since a channel that has failed backs off
         try:

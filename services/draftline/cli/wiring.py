@@ -11,6 +11,7 @@ from draftline.costs.folder import TableFolder
 from draftline.grpc_link import GrpcLink
 from draftline.rpc import Link
 from draftline.scheduler.lane import Lane, LaneOptions
+from draftline.scheduler.observer import LaneObserver
 from draftline.scheduler.pool import DrafterPool
 from draftline.scheduler.queue.contract import LaneQueue, QueueLimits
 from draftline.scheduler.queue.redis import RedisQueue
@@ -53,11 +54,16 @@ async def check_redis(settings: Settings) -> None:
 
 @contextlib.asynccontextmanager
 async def open_lane(
-    queue: LaneQueue, verifier: Link, selector: Link, drafters: Mapping[str, Link], settings: Settings
+    queue: LaneQueue,
+    verifier: Link,
+    selector: Link,
+    drafters: Mapping[str, Link],
+    settings: Settings,
+    observer: LaneObserver | None = None,
 ) -> AsyncIterator[Lane]:
     """Gives it at once, ready or not. At the end it hands back whatever it still holds."""
     options = LaneOptions(settings.max_num_seqs, settings.admission, settings.verify_timeout)
-    lane = Lane(queue, verifier, selector, DrafterPool(drafters, GrpcLink), options)
+    lane = Lane(queue, verifier, selector, DrafterPool(drafters, GrpcLink), options, observer)
     async with in_background(lane.run()):
         try:
             yield lane
