@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -53,6 +54,12 @@ class Layout:
         tensors = [torch.from_numpy(array).to(device) for array in arrays]
         self.positions, self.sequences, self.row_starts, self.block_table = tensors
         self._native = (*(tensor.data_ptr() for tensor in tensors), self.num_rows, table.shape[1])
+
+    @cached_property
+    def places(self) -> Tensor:  # [rows]
+        """Where each row lies if the blocks are taken end to end."""
+        blocks = self.block_table[self.sequences, self.positions // BLOCK_TOKENS]
+        return blocks.long() * BLOCK_TOKENS + self.positions % BLOCK_TOKENS
 
     def num_heads(self, qkv: Tensor, cache: LayerCache) -> int:
         return qkv.shape[1] // cache.head_dim - 2 * cache.num_kv_heads

@@ -9,7 +9,7 @@ CPU = torch.device("cpu")
 LENGTHS = [1, 16, 37, 150]
 
 
-def run(variant, inputs, chunks, kv_heads, dim, window, norms=None):
+def run(variant, inputs, chunks, kv_heads, dim, window, norms=None, **sight):
     """Feeds each sequence's rows in its chunks, all sequences packed together, through scattered blocks."""
     cache = LayerCache(40, kv_heads, dim, torch.float32, CPU)
     cache.keys.fill_(torch.nan)  # whatever lies in unused places must not matter
@@ -23,7 +23,7 @@ def run(variant, inputs, chunks, kv_heads, dim, window, norms=None):
         turns = layout.positions[:, None] * torch.logspace(0, -3, dim // 2)
         rotate_and_store(qkv, cache, layout, (turns.cos(), turns.sin()), norms, 1e-6, variant)
         for index, out in zip(
-            active, attend(qkv, cache, layout, window, variant).split(list(map(len, pieces))), strict=True
+            active, attend(qkv, cache, layout, window, variant, **sight).split(list(map(len, pieces))), strict=True
         ):
             outputs[index].append(out)
             done[index] += len(out)
@@ -38,6 +38,14 @@ def test_matches_the_reference(variant, heads, kv_heads, dim, window, has_norms)
     norms = (torch.rand(dim) + 0.5, torch.rand(dim) + 0.5) if has_norms else None
     got = run(variant, inputs, [1, 3, 7, 70], kv_heads, dim, window, norms)
     torch.testing.assert_close(got, run(None, inputs, LENGTHS, kv_heads, dim, window, norms), atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize(("sees_ahead", "is_anchored"), [(True, False), (False, True), (True, True)])
+def test_a_block_that_sees_ahead_or_anchors_its_window_matches_the_reference(variant, window, sees_ahead, is_anchored):
+    inputs, sight = [torch.randn(n, 5 * 32) for n in LENGTHS], {"sees_ahead": sees_ahead, "is_anchored": is_anchored}
+    got, expected = (run(each, inputs, [1, 3, 7, 16], 1, 32, window, **sight) for each in (variant, None))
+    torch.testing.assert_close(got, expected, atol=2e-5, rtol=1e-4)
 
 
 @pytest.mark.parametrize("window", [None, 21])

@@ -27,6 +27,18 @@ ARCHITECTURES = {
             "original_max_position_embeddings": 32,
         },
     },
+    "glm4_moe": {
+        "head_dim": 32,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "n_group": 3,
+        "topk_group": 2,
+        "n_shared_experts": 2,
+        "routed_scaling_factor": 2.5,
+        "moe_intermediate_size": 24,
+    },
     "mistral": {"sliding_window": 12, "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
     "qwen2": {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "tie_word_embeddings": True},
     "qwen3": {
@@ -81,7 +93,12 @@ def _build(kind, noise, options):
         "eos_token_id": tokenizers.EOS,
     }
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | ARCHITECTURES[kind] | options))
-    for number, (name, parameter) in enumerate(model.named_parameters()):
+    return randomise(model, noise)
+
+
+def randomise(model, noise=0.0):
+    routing_biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for number, (name, parameter) in enumerate([*model.named_parameters(), *routing_biases]):
         # Norms and biases are random too, or mistakes in them couldn't show.
         own, extra = (
             torch.randn(parameter.shape, generator=generator)

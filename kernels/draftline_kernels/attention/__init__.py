@@ -1,4 +1,4 @@
-"""Causal attention of a packed batch over the paged KV cache."""
+"""Attention of a packed batch over the paged KV cache."""
 
 from torch import Tensor
 
@@ -13,7 +13,10 @@ def attend(
     layout: Layout,
     window: int | None,  # how many positions a row sees, its own included
     variant: Variant | None,
+    *,
+    sees_ahead: bool = False,  # a row sees the later rows of its span too
+    is_anchored: bool = False,  # the window is the same for a whole span: so many positions before its first row
 ) -> Tensor:  # [rows, heads * head_dim]
     if variant and cache.head_dim % variant.width == 0:
-        return cpu.attend(qkv, cache, layout, window, variant)
-    return reference.attend(qkv, cache, layout, window)
+        return cpu.attend(qkv, cache, layout, window, sees_ahead, is_anchored, variant)
+    return reference.attend(qkv, cache, layout, window, sees_ahead, is_anchored)

@@ -1,4 +1,4 @@
-/* Causal attention over a paged cache, for a ragged batch with grouped queries.
+/* Attention over a paged cache, for a ragged batch with grouped queries.
  *
  * Queries that share a KV head go through the cache in tiles, so a sequence's draft rows cost little more
  * than its first. A query's sums run in the order of positions, whatever else is in its tile. */
@@ -124,8 +124,9 @@ static void attend_rows(void *context, int task) {
             tile.queries[q] = p->qkv + (row * (p->heads + 2 * p->kv_heads) + head) * p->head_dim;
             tile.outs[q] = a->out + (row * p->heads + head) * p->head_dim;
             tile.scores[q] = scores + real * max_positions;
-            tile.ends[q] = p->positions[row] + 1;
-            tile.starts[q] = a->window ? MAX(0, tile.ends[q] - a->window) : 0;
+            tile.ends[q] = p->positions[a->sees_ahead ? (size_t)p->row_starts[sequence + 1] - 1 : row] + 1;
+            const int window_end = a->is_anchored ? p->positions[p->row_starts[sequence]] : p->positions[row] + 1;
+            tile.starts[q] = a->window ? MAX(0, window_end - a->window) : 0;
         }
         attend_tile(&tile, count);
     }

@@ -5,7 +5,16 @@ from draftline_kernels.native import Variant, extension
 from draftline_kernels.paging import LayerCache, Layout
 
 
-def attend(qkv: Tensor, cache: LayerCache, layout: Layout, window: int | None, variant: Variant) -> Tensor:
+def attend(
+    qkv: Tensor,
+    cache: LayerCache,
+    layout: Layout,
+    window: int | None,
+    sees_ahead: bool,
+    is_anchored: bool,
+    variant: Variant,
+) -> Tensor:
     out = torch.empty(layout.num_rows, layout.num_heads(qkv, cache) * cache.head_dim, dtype=torch.float32)
-    extension.attention(variant.index, layout.native_args(qkv, cache), out.data_ptr(), window or 0)
+    flags = (sees_ahead, is_anchored) if sees_ahead or is_anchored else ()
+    extension.attention(variant.index, layout.native_args(qkv, cache), out.data_ptr(), window or 0, *flags)
     return out

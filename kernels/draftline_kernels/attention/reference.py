@@ -6,7 +6,9 @@ from draftline_kernels.paging import LayerCache, Layout
 _ROWS_AT_ONCE = 64  # bounds the memory of the scores
 
 
-def attend(qkv: Tensor, cache: LayerCache, layout: Layout, window: int | None) -> Tensor:
+def attend(
+    qkv: Tensor, cache: LayerCache, layout: Layout, window: int | None, sees_ahead: bool, is_anchored: bool
+) -> Tensor:
     size = layout.num_heads(qkv, cache) * cache.head_dim
     all_queries = qkv[:, :size].unflatten(1, (cache.num_kv_heads, -1, cache.head_dim))
     wide = torch.promote_types(qkv.dtype, torch.float32)
@@ -21,8 +23,9 @@ def attend(qkv: Tensor, cache: LayerCache, layout: Layout, window: int | None) -
         positions = torch.arange(end, device=qkv.device)
         pieces = zip(queries.split(_ROWS_AT_ONCE), positions[span.start :].split(_ROWS_AT_ONCE), strict=True)
         for piece, own in pieces:
-            distances = own[:, None] - positions
-            unseen = (distances < 0) | (distances >= (window or end))
+            lasts = torch.full_like(own, end - 1) if sees_ahead else own
+            firsts = (torch.full_like(own, span.start) if is_anchored else own + 1) - (window or end)
+            unseen = (positions < firsts[:, None]) | (positions > lasts[:, None])
             scores = torch.einsum("rhgd,hpd->hgrp", piece.to(wide), keys) * cache.head_dim**-0.5
             weights = scores.masked_fill(unseen, -torch.inf).softmax(dim=-1)
             outs.append(torch.einsum("hgrp,hpd->rhgd", weights, values).flatten(1))

@@ -54,6 +54,7 @@ typedef struct {
     PagedArgs paged;
     float *out; /* [rows, heads, head_dim] */
     int window; /* 0 for none */
+    int sees_ahead, is_anchored;
 } AttentionArgs;
 
 typedef struct {

@@ -52,7 +52,7 @@ static int to_paged(PyObject *tuple, void *paged) {
 #define KERNEL(name, Args, format, ...)                                                         \
     static PyObject *py_##name(PyObject *module, PyObject *tuple) {                             \
         const Variant *variant;                                                                 \
-        Args a;                                                                                 \
+        Args a = {0};                                                                           \
         if (!PyArg_ParseTuple(tuple, "O&" format, to_variant, &variant, __VA_ARGS__)) return NULL; \
         PyThreadState *state = PyEval_SaveThread();                                             \
         int status = variant->name(&a);                                                         \
@@ -66,7 +66,8 @@ KERNEL(matmul, MatmulArgs, "O&O&O&O&O&O&iiiip", ADDRESS(a.x), ADDRESS(a.weights)
 KERNEL(norm, NormArgs, "O&O&O&iif", ADDRESS(a.x), ADDRESS(a.weight), ADDRESS(a.out), &a.rows, &a.size, &a.eps)
 KERNEL(rotary, RotaryArgs, "O&O&O&O&O&f", to_paged, &a.paged, ADDRESS(a.cos), ADDRESS(a.sin), ADDRESS(a.q_norm),
        ADDRESS(a.k_norm), &a.eps)
-KERNEL(attention, AttentionArgs, "O&O&i", to_paged, &a.paged, ADDRESS(a.out), &a.window)
+KERNEL(attention, AttentionArgs, "O&O&i|pp", to_paged, &a.paged, ADDRESS(a.out), &a.window, &a.sees_ahead,
+       &a.is_anchored)
 KERNEL(pick, PickArgs, "O&O&O&O&ii", ADDRESS(a.logits), ADDRESS(a.keys), ADDRESS(a.picks),
        ADDRESS(a.confidences), &a.rows, &a.vocab)
 

@@ -2,6 +2,7 @@
 
 import random
 import time
+from typing import Protocol
 
 from draftline.costs.profiler import SHORT_CONTEXT
 from draftline.costs.table import Identity
@@ -10,10 +11,19 @@ from draftline.packed import Entry
 from draftline_proto.v1.worker_pb2 import SequenceStart
 
 
+class Target(Protocol):
+    """The engine whose features an attached drafter reads."""
+
+    def assume_computed(self, entry: Entry) -> None: ...
+
+    def forget_all(self) -> None: ...
+
+
 class FamilyTimer:
     """A context manager: the drafter forgets everything at the end."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, target: Target | None = None) -> None:
+        self._target = target
         self._family = family
         self._random = random.Random(0)
         spec = family.spec()
@@ -28,20 +38,27 @@ class FamilyTimer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._family.forget_all()
+        self._forget_all()
 
     def catch_up_ms_per_token(self, sequences: int) -> float:
-        self._family.forget_all()
+        self._forget_all()
         entries = []
         for index in range(sequences):
             # Each text repeats once, so that a drafter which looks for matches finds one.
             half = self._random.choices(range(self._family.vocab_size), k=self._context // 2 + 1)
             start = SequenceStart(sequence_id=index, cache_salt=b"%d" % index)  # so that none shares a prefix
             entries.append(Entry(index, 0, (half * 2)[: self._context], start))
+            if self._target:
+                self._target.assume_computed(entries[-1])
         return sum(self._time_ms(entries[i : i + 8], 1) for i in range(0, sequences, 8)) / sequences / self._context
 
     def time_ms(self, sequences: int, depth: int) -> float:
         return self._time_ms([Entry(index, self._context, [], None) for index in range(sequences)], depth)
+
+    def _forget_all(self) -> None:
+        self._family.forget_all()
+        if self._target:
+            self._target.forget_all()
 
     def _time_ms(self, entries: list[Entry], depth: int) -> float:
         started = time.perf_counter()

@@ -8,6 +8,8 @@ import hashlib
 from array import array
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from draftline.packed import Entry
 from draftline.runtime.architecture import Architecture
 from draftline.runtime.backend import Backend
@@ -52,6 +54,7 @@ class KvCache:
     def __init__(self, architecture: Architecture, backend: Backend, num_tokens: int, max_idle_tokens: int) -> None:
         """`max_idle_tokens` is the room that the prefix cache may claim for itself. 0 switches it off."""
         self.num_blocks = blocks_for(num_tokens)
+        self.num_tokens = self.num_blocks * BLOCK_TOKENS
         self.layers = [
             LayerCache(
                 self.num_blocks,
@@ -63,12 +66,18 @@ class KvCache:
             for _ in range(architecture.num_layers)
         ]
         self.sequences: dict[int, CachedSequence] = {}  # oldest first
+        self._features: list[Tensor] = []
         self._pool = BlockPool(self.num_blocks, blocks_for(max_idle_tokens))
         self._has_prefix_cache = max_idle_tokens > 0
 
     @property
     def num_free_tokens(self) -> int:
         return self._pool.num_free * BLOCK_TOKENS
+
+    def add_features(self, width: int) -> Tensor:  # [blocks, block tokens, width]
+        """Makes room in every block for one more vector a token."""
+        self._features.append(self.layers[0].keys.new_empty(self.num_blocks, BLOCK_TOKENS, width))
+        return self._features[-1]
 
     def update(self, entry: Entry) -> CachedSequence | None:
         """Applies a batch's entry, keeping what is computed and still true. None if the sequence is missing."""
@@ -151,6 +160,5 @@ class KvCache:
         sequence.is_private = True  # its blocks are made up
         self.reserve(sequence, sequence.length - 1)
         sequence.num_computed = sequence.length - 1
-        for layer in self.layers:  # written, because untouched memory reads faster than real memory
-            layer.keys[sequence.blocks] = 0.01
-            layer.values[sequence.blocks] = 0.01
+        for tensor in [*self._features, *(part for layer in self.layers for part in (layer.keys, layer.values))]:
+            tensor[sequence.blocks] = 0.01  # written, because untouched memory reads faster than real memory

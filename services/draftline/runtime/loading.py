@@ -1,16 +1,20 @@
 """From a checkpoint and the user's options to a model with a KV cache."""
 
 import logging
+import math
 from dataclasses import dataclass, replace
+
+import torch
 
 from draftline import __version__
 from draftline.checkpoint import Checkpoint
 from draftline.errors import DraftlineError
-from draftline.runtime.architecture import Architecture, read_architecture
+from draftline.runtime.architecture import Shapes, read_architecture
 from draftline.runtime.backend import Backend, choose_backend
 from draftline.runtime.kv_cache import KvCache, bytes_per_token
 from draftline.runtime.model import Model
-from draftline.runtime.weights import RandomWeights, StoredWeights
+from draftline.runtime.supported import mtp_layer_name
+from draftline.runtime.weights import RandomWeights, StoredWeights, Weights, list_tensors
 from draftline_kernels.paging import BLOCK_TOKENS
 from draftline_proto.v1.worker_pb2 import Identity
 
@@ -40,30 +44,54 @@ class LoadedModel:
     max_model_len: int
 
 
-def check_model(checkpoint: Checkpoint, options: LoadOptions) -> tuple[Architecture, Backend]:
-    """Refuses, from the config alone, a model that can't run here."""
-    architecture = read_architecture(checkpoint)
-    backend = choose_backend(options.device, options.dtype, architecture.stored_dtype)
-    backend = replace(backend, quantize=options.may_quantize and backend.variant is not None)
-    needed = architecture.num_parameters() * backend.weight_dtype(architecture.stored_dtype).itemsize
+def check_fits(name: str, shapes: Shapes, dtype: torch.dtype, backend: Backend) -> None:
+    needed = sum(map(math.prod, shapes.values())) * backend.weight_dtype(dtype).itemsize
     if needed > (free := backend.free_bytes()):
         raise DraftlineError(
-            f"Model {checkpoint.name!r} needs {needed / _GB:.1f} GB of memory for its weights but "
+            f"Model {name!r} needs {needed / _GB:.1f} GB of memory for its weights but "
             f"{free / _GB:.1f} GB is free. Use a smaller model or a larger machine.",
             "RESOURCE_EXHAUSTED",
         )
-    return architecture, backend
 
 
 def load_model(checkpoint: Checkpoint, options: LoadOptions, memory_share: float) -> LoadedModel:
-    """Unless its size is given, the KV cache may take `memory_share` of what the weights leave free."""
-    architecture, backend = check_model(checkpoint, options)
-    max_model_len = checkpoint.context_limit(options.max_model_len)
-    weights = RandomWeights(architecture) if checkpoint.is_dummy else StoredWeights(checkpoint, architecture)
-    log.info("Loading %s on %s with %d threads", checkpoint.name, backend.device_name, backend.threads)
-    model = Model(architecture, weights, backend)
+    return add_cache(load_weights(checkpoint, options), checkpoint, options, memory_share)
 
-    token_bytes, free = bytes_per_token(architecture, backend), backend.free_bytes()
+
+def load_weights(checkpoint: Checkpoint, options: LoadOptions) -> Model:
+    """What the config alone rules out is refused before any weights are fetched."""
+    architecture = read_architecture(checkpoint)
+    backend = choose_backend(options.device, options.dtype, architecture.stored_dtype)
+    backend = replace(backend, quantize=options.may_quantize and backend.variant is not None)
+    shapes = architecture.shapes()
+    check_fits(checkpoint.name, shapes, architecture.stored_dtype, backend)
+    checkpoint.context_limit(options.max_model_len)
+    weights = RandomWeights(shapes, architecture.stored_dtype) if checkpoint.is_dummy else _stored(checkpoint, shapes)
+    log.info("Loading %s on %s with %d threads", checkpoint.name, backend.device_name, backend.threads)
+    return Model(architecture, weights, backend)
+
+
+def _stored(checkpoint: Checkpoint, shapes: Shapes) -> Weights:
+    tensors = list_tensors(checkpoint)
+    if "lm_head.weight" in tensors:  # even if the config ties it
+        shapes = shapes | {"lm_head.weight": shapes["model.embed_tokens.weight"]}
+    weights = StoredWeights(checkpoint, tensors, shapes)
+    mtp_prefix = f"{mtp_layer_name(checkpoint)}."
+    if unused := [name for name in weights.unused if not name.startswith(mtp_prefix)]:
+        log.warning("config.json of %s has no use for %d tensors, such as %s.", checkpoint.name, len(unused), unused[0])
+    return weights
+
+
+def add_cache(
+    model: Model, checkpoint: Checkpoint, options: LoadOptions, memory_share: float, more_bytes_per_token: int = 0
+) -> LoadedModel:
+    """Unless its size is given, the KV cache may take `memory_share` of what the weights leave free.
+
+    `more_bytes_per_token` is what attached drafters will keep beside it.
+    """
+    architecture, backend = model.architecture, model.backend
+    max_model_len = checkpoint.context_limit(options.max_model_len)
+    token_bytes, free = bytes_per_token(architecture, backend) + more_bytes_per_token, backend.free_bytes()
     affordable = max(BLOCK_TOKENS, int(free * memory_share) // token_bytes)
     num_tokens = options.kv_cache_tokens or min(affordable, options.max_num_seqs * (max_model_len + BLOCK_TOKENS))
     if num_tokens * token_bytes > free:

@@ -27,7 +27,7 @@ def sample(
         is_greedy = sampling.temperature < GREEDY_BELOW
         # Of its rows, those that pick one of the first `min_tokens` tokens.
         num_early = sequence.start.num_prompt_tokens + sampling.min_tokens - (len(sequence.tokens) - num_rows + 1)
-        if not is_greedy or num_early > 0 or sampling.logit_bias or _has_penalties(sampling):
+        if not is_greedy or num_early > 0 or sampling.logit_bias or has_penalties(sampling):
             if processed is logits:
                 processed = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
             rows = processed[len(seeds) : len(seeds) + num_rows]
@@ -41,7 +41,7 @@ def sample(
     return pick(processed, seeds, positions, variant)
 
 
-def _has_penalties(sampling: Sampling) -> bool:
+def has_penalties(sampling: Sampling) -> bool:
     return bool(sampling.frequency_penalty or sampling.presence_penalty or sampling.repetition_penalty not in (0, 1))
 
 
@@ -50,7 +50,7 @@ def _adjust(rows: Tensor, sequence: CachedSequence) -> None:
     sampling, (num_rows, vocab) = sequence.start.sampling, rows.shape
     if biases := {token: bias for token, bias in sampling.logit_bias.items() if 0 <= token < vocab}:
         rows[:, list(biases)] += rows.new_tensor(list(biases.values()))
-    if not _has_penalties(sampling):
+    if not has_penalties(sampling):
         return
 
     # Only the columns of tokens that occur can change.

@@ -29,7 +29,7 @@ class PromptScorer:
 
     @property
     def state_ids(self) -> Sequence[int]:
-        return [self.model.architecture.num_layers]
+        return [self.model.architecture.num_layers + 1]
 
     def read(self, states: list[Tensor], layout: Layout) -> None:
         sequence, scores = self.sequence, self.sequence.prompt_logprobs

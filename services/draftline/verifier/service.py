@@ -6,10 +6,11 @@ from draftline_proto.v1.worker_pb2 import InfoRequest
 
 
 class VerifierService:
-    def __init__(self, engine: Engine, cost_table_json: str) -> None:
+    def __init__(self, engine: Engine, cost_table_json: str, has_attached_drafters: bool = False) -> None:
         self._engine = engine
         self._info = engine.info()
         self._info.cost_table_json = cost_table_json
+        self._info.has_attached_drafters = has_attached_drafters
         self._lane_id = 0
 
     def info(self, request: InfoRequest) -> VerifierInfo:

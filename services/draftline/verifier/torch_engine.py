@@ -1,5 +1,6 @@
 """The torch engine: one packed forward pass over a paged KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -34,7 +35,9 @@ class _Work:
 
 
 class TorchEngine:
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, taps: Sequence[Tap] = ()) -> None:
+        """The taps read every pass."""
+        self._taps = taps
         self._loaded = loaded
         self._model = loaded.model
         self._cache = loaded.cache
@@ -44,7 +47,7 @@ class TorchEngine:
         return VerifierInfo(
             identity=self._loaded.identity,
             max_model_len=self._loaded.max_model_len,
-            kv_cache_tokens=self._cache.num_blocks * BLOCK_TOKENS,
+            kv_cache_tokens=self._cache.num_tokens,
             block_tokens=BLOCK_TOKENS,
             max_prompt_rows=512 if self._model.backend.device.type == "cpu" else 2048,
             hardware_id=self._model.backend.hardware_id,
@@ -95,7 +98,7 @@ class TorchEngine:
         cache = self._cache
         preempted = set()
         for work in works:
-            if work.sequence.length > min(cache.num_blocks * BLOCK_TOKENS, self._loaded.max_model_len):
+            if work.sequence.length > min(cache.num_tokens, self._loaded.max_model_len):
                 response.failures[work.sequence_id] = "The sequence is longer than the context or the KV cache."
                 continue
             if work.sequence_id not in preempted:
@@ -135,7 +138,7 @@ class TorchEngine:
         token_ids: list[int] = []
         spans = []
         wanted_rows: list[int] = []
-        taps: list[Tap] = []
+        taps = list(self._taps)
         for work in works:
             if wants_scores(work.sequence):
                 taps.append(PromptScorer(self._model, work.sequence, len(token_ids), work.num_rows))

@@ -7,7 +7,7 @@ import torch
 from draftline import machine
 from draftline.cli import workers
 from draftline.cli.settings import Settings
-from draftline.drafter import draft_model
+from draftline.drafter.draft_model import DraftModel
 from draftline.drafter.service import DrafterService
 from draftline.drafter.suffix import SuffixDrafter
 from draftline.drafter.timer import FamilyTimer
@@ -93,7 +93,7 @@ def test_the_stop_rule_ends_a_draft_once_its_survival_has_fallen(zoo):
 
 
 def test_a_long_backlog_is_read_over_several_calls(zoo, monkeypatch):
-    monkeypatch.setattr(draft_model, "_MAX_CATCH_UP_ROWS", 18)
+    monkeypatch.setattr(DraftModel, "max_catch_up_rows", 18)
     family, prompt = model_drafter(zoo), [5, 6, 7] * 10
     first, second = propose(family, start(1, prompt)), propose(family, held(1, 30))
     assert (first.depths, first.num_behind, second.num_behind) == ([0], [9], [0])

@@ -1,0 +1,132 @@
+"""DFlash (Chen, Liang and Liu, 2026): a whole block of slots in one pass.
+
+The block is the last token and then masks. Every layer attends to it and to the target's features, whose keys
+and values are all that stays in the cache, so a rejection has nothing to undo.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from draftline.drafter.attached.drafter import AttachedDrafter
+from draftline.drafter.attached.formats import DFlashFormat
+from draftline.drafter.attached.network import Network
+from draftline.drafter.attached.tensors import Blueprint, open_blueprint
+from draftline.drafter.paged import Work
+from draftline.runtime.architecture import Shapes, layer_windows, read_layers
+from draftline.runtime.builder import Builder
+from draftline.runtime.features import Features
+from draftline.runtime.kv_cache import KvCache
+from draftline.runtime.layer import Layer
+from draftline.runtime.model import Model
+from draftline.runtime.sampling import has_penalties, sample
+from draftline_kernels.attention import attend
+from draftline_kernels.paging import LayerCache, Span
+from draftline_kernels.pick import NO_PICK
+from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
+
+
+def open_dflash(dflash: DFlashFormat) -> Blueprint:
+    checkpoint, config = dflash.checkpoint, dflash.config
+    architecture = read_layers(checkpoint, config, "qwen3", layer_windows(checkpoint, config))  # whatever it says
+    hidden = architecture.hidden_size
+    shapes: Shapes = {
+        "fc.weight": (hidden, len(dflash.state_ids) * hidden),
+        "hidden_norm.weight": (hidden,),
+        "norm.weight": (hidden,),
+    }
+    for index in range(architecture.num_layers):
+        shapes |= architecture.layer_shapes(f"layers.{index}", index)
+    return open_blueprint(dflash, architecture, shapes, {})
+
+
+class DFlashNetwork(Network):
+    def __init__(self, dflash: DFlashFormat, blueprint: Blueprint, target: Model) -> None:
+        super().__init__(blueprint, target)
+        build = Builder(blueprint.architecture, blueprint.weights, target.backend)
+        self.block_size = dflash.block_size
+        self._first_row = 0 if dflash.samples_anchor else 1  # of a block, the one that gives the first slot
+        self.max_depth = self.block_size - self._first_row
+        self._options = dflash
+        self._fc, self._feature_norm = build.linear("fc"), build.norm("hidden_norm")
+        self._layers = [Layer(build, f"layers.{index}", index) for index in range(self.architecture.num_layers)]
+        self._norm = build.norm("norm")
+
+    def project(self, states: list[Tensor]) -> Tensor:
+        return self._feature_norm(self._fc(torch.cat(states, dim=1)))
+
+    @torch.inference_mode()
+    def read(self, features: Tensor, spans: Sequence[Span], caches: Sequence[LayerCache]) -> None:
+        rows = self._rope.rows(spans)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            layer.store(features, cache, rows)
+
+    @torch.inference_mode()
+    def forward(
+        self,
+        last_token_ids: Sequence[int],  # [blocks]
+        spans: Sequence[Span],  # whole blocks whatever the depths, since a block's length affects all its rows
+        caches: Sequence[LayerCache],
+        depths: Sequence[int],  # [blocks]
+    ) -> Tensor:  # [slots, vocab]
+        options, rows = self._options, self._rope.rows(spans)
+        masks = [options.mask_token_id] * (self.block_size - 1)
+        x = self._embed([id_ for last in last_token_ids for id_ in (last, *masks)]) * options.embedding_scale
+        for layer, cache, is_causal in zip(self._layers, caches, options.causal_layers, strict=True):
+            qkv = layer.store(layer.input_norm(x), cache, rows)
+            sight = {"sees_ahead": not is_causal, "is_anchored": options.anchors_window}
+            x = layer.finish(x, attend(qkv, cache, rows.layout, layer.window, self.backend.variant, **sight))
+
+        firsts = range(self._first_row, len(x), self.block_size)
+        wanted_rows = [row for first, depth in zip(firsts, depths, strict=True) for row in range(first, first + depth)]
+        logits = self._head(self._norm(x[wanted_rows]))
+        if options.logit_scale != 1:
+            logits *= options.logit_scale
+        if cap := options.logit_cap:
+            logits = (logits / cap).tanh() * cap
+        return self._by_target_id(logits)
+
+
+class DFlashDrafter(AttachedDrafter):
+    def __init__(self, spec: DrafterSpec, cache: KvCache, features: Features, network: DFlashNetwork) -> None:
+        super().__init__(spec, cache, features, network.architecture.vocab_size)
+        self._network = network
+
+    def _rows_ahead(self, depth: int) -> int:
+        return self._network.block_size - 1
+
+    def _draft(self, works: list[Work], stop_rule: StopRule | None) -> None:
+        """All slots come for the price of one, so the stop rule doesn't apply."""
+        self._read_features(works)
+        if ready := [work for work in works if work.sequence.num_computed == work.sequence.length - 1]:
+            last_token_ids = [work.sequence.tokens[-1] for work in ready]
+            spans = [work.sequence.span(self._network.block_size) for work in ready]
+            depths = [work.max_depth for work in ready]
+            self._pick(ready, self._network.forward(last_token_ids, spans, self._cache.layers, depths))
+
+    def _read_features(self, works: list[Work]) -> None:
+        for work in works:  # the last token has none yet
+            work.num_rows = min(work.num_rows, work.sequence.length - 1 - work.sequence.num_computed)
+            work.draft.num_catch_up_tokens = max(0, work.num_rows - 1)
+        if behind := [work for work in works if work.num_rows]:
+            spans = [work.sequence.span(work.num_rows) for work in behind]
+            self._network.read(self._gather(behind, spans), spans, self._cache.layers)
+            for work in behind:
+                work.sequence.num_computed += work.num_rows
+
+    def _pick(self, works: list[Work], logits: Tensor) -> None:
+        variant = self._network.backend.variant
+        for work in works:
+            work.sequence.tokens += [0] * (work.max_depth - 1)  # in place of guesses, which only penalties look at
+        all_picks, all_confidences = sample(logits, [(work.sequence, work.max_depth) for work in works], variant)
+        end = 0
+        for work in works:
+            sequence, rows = work.sequence, slice(end, end := end + work.max_depth)
+            picks, confidences = all_picks[rows], all_confidences[rows]
+            # A slot's penalties count the slots before it, so each round settles at least one more.
+            while has_penalties(sequence.start.sampling) and sequence.tokens[sequence.length :] != picks[:-1]:
+                sequence.tokens[sequence.length :] = picks[:-1]
+                picks, confidences = sample(logits[rows], [(sequence, work.max_depth)], variant)
+            depth = picks.index(NO_PICK) if NO_PICK in picks else len(picks)
+            work.draft.token_ids, work.draft.confidences = picks[:depth], confidences[:depth]

@@ -1,0 +1,231 @@
+"""Tells the published formats of attached drafters apart, and refuses what doesn't fit. It reads only configs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from draftline.checkpoint import Checkpoint
+from draftline.errors import DraftlineError
+from draftline.runtime.supported import mtp_layer_name, unsupported
+
+MTP = "mtp"
+
+# A setting that nobody has heard of may change the arithmetic, which no text would reveal. So among the makers' own
+# settings, any that is set must be read below or be one of these.
+_NO_EFFECT = {
+    *("architectures", "auto_map", "dtype", "torch_dtype", "model_type", "transformers_version", "_name_or_path"),
+    *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
+    *("tie_word_embeddings", "embed_requires_grad", "max_anchors", "has_no_defaults_at_init", "use_cache"),
+}
+
+
+@dataclass(frozen=True)
+class Attached:
+    name: str  # as given to --draft
+    checkpoint: Checkpoint
+    config: Any  # transformers', of its layers
+    state_ids: tuple[int, ...]  # the target's states that it reads, numbered as for a Tap
+    num_outputs: int  # the size of its own vocabulary
+
+
+@dataclass(frozen=True)
+class DFlashFormat(Attached):
+    block_size: int
+    mask_token_id: int
+    samples_anchor: bool  # the block's first row predicts too
+    causal_layers: tuple[bool, ...]
+    anchors_window: bool
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float  # 0 for none
+
+
+@dataclass(frozen=True)
+class Eagle3Format(Attached):
+    norms_residual: bool
+    norms_all_states: bool
+    norms_each_state: bool
+    norms_feedback: bool
+
+
+@dataclass(frozen=True)
+class MtpFormat(Attached):
+    layer: str
+    is_mimo: bool
+
+
+class _Settings:
+    """A drafter's own settings. It remembers which were asked for."""
+
+    def __init__(self, checkpoint: Checkpoint, own: Any, fallback: dict[str, Any]) -> None:
+        if not isinstance(own, dict):
+            raise checkpoint.broken("config.json", ValueError("its settings are not a JSON object"))
+        self._checkpoint = checkpoint
+        self._values = fallback | own
+        self._unread = {key for key, value in own.items() if value} - _NO_EFFECT
+
+    def get(self, key: str, kind: type, default: Any = None) -> Any:
+        """Without a default it must be there."""
+        self._unread.discard(key)
+        value = default if self._values.get(key) is None else self._values[key]
+        if type(value) is not kind and (kind, type(value)) != (float, int):
+            raise self._checkpoint.broken("config.json", ValueError(f"{key} is missing or not of type {kind.__name__}"))
+        return value
+
+    def layer_ids(self, key: str, allowed: range, default: list[int] | None = None) -> list[int]:
+        ids: list[int] = self.get(key, list, default)
+        if not ids or not all(type(id_) is int and id_ in allowed for id_ in ids):
+            raise _misfit(self._checkpoint, f"its {key} are {ids}, and the target has {allowed[0]} to {allowed[-1]}")
+        return ids
+
+    def refuse_unread(self) -> None:
+        if self._unread:
+            raise unsupported(self._checkpoint, f"the option {min(self._unread)!r}")
+
+
+def read_mtp(target: Checkpoint) -> MtpFormat:
+    layer, config = mtp_layer_name(target), target.config
+    count = getattr(config, "num_nextn_predict_layers", 0)
+    if layer is None or not count:
+        raise DraftlineError(
+            f"--draft mtp needs a MiMo or GLM-4.5 checkpoint with num_nextn_predict_layers, and {target.name!r} "
+            "is not one. Choose another drafter."
+        )
+    if count != 1:
+        raise unsupported(target, f"num_nextn_predict_layers {count!r}", "Choose another drafter than mtp")
+    is_mimo = config.model_type != "glm4_moe"
+    state_id = config.num_hidden_layers if is_mimo else config.num_hidden_layers + 1
+    return MtpFormat(MTP, target, config, (state_id,), config.vocab_size, layer, is_mimo)
+
+
+def read_attached(target: Checkpoint, checkpoint: Checkpoint) -> Attached | None:
+    """None if the checkpoint is not an attached drafter's."""
+    raw = checkpoint.read_json("config.json")
+    classes, kind = str(raw.get("architectures")), raw.get("speculators_model_type")
+    if kind is not None:
+        if kind not in ("dflash", "eagle3"):
+            raise unsupported(checkpoint, f"speculators_model_type {kind!r}", "Use a dflash or an eagle3 checkpoint")
+        read = _speculators_dflash if kind == "dflash" else _eagle3
+        settings, layers = _Settings(checkpoint, raw, {}), raw.get("transformer_layer_config")
+    elif "DFlash" in classes or "dflash_config" in raw:
+        if raw.get("architectures") != ["DFlashDraftModel"]:
+            raise unsupported(checkpoint, f"the architecture {classes}", "Use a DFlashDraftModel")
+        read, settings, layers = _zlab_dflash, _Settings(checkpoint, raw.get("dflash_config") or {}, raw), raw
+    elif "Eagle3" in classes or "draft_vocab_size" in raw:
+        read, settings, layers = _eagle3, _Settings(checkpoint, raw.get("eagle_config") or {}, raw), raw
+    else:
+        return None
+    for option in ("quantization_config", "parallel_drafting"):
+        if raw.get(option):
+            raise unsupported(checkpoint, option)
+    if (checkpoint.folder / "mask_embedding.pt").exists():
+        raise unsupported(checkpoint, "mask_embedding.pt")
+    found = read(target, checkpoint, settings, _layer_config(checkpoint, layers))
+    settings.refuse_unread()
+    return found
+
+
+def _layer_config(checkpoint: Checkpoint, settings: Any) -> Any:
+    from transformers import CONFIG_MAPPING
+
+    if not isinstance(settings, dict):
+        raise checkpoint.broken("config.json", ValueError("transformer_layer_config is missing"))
+    kind = settings.get("model_type", "qwen3")
+    if kind not in ("llama", "qwen3"):
+        raise unsupported(checkpoint, f"layers of the type {kind!r}", "Use a drafter with llama or qwen3 layers")
+    try:
+        return CONFIG_MAPPING[kind].from_dict(dict(settings))
+    except Exception as error:  # its validators raise many kinds
+        raise checkpoint.broken("config.json", error) from error
+
+
+def _misfit(checkpoint: Checkpoint, reason: str) -> DraftlineError:
+    return DraftlineError(f"Drafter {checkpoint.name!r} doesn't fit the target: {reason}. Use one trained for it.")
+
+
+def _check_sizes(target: Checkpoint, checkpoint: Checkpoint, **sizes: int) -> None:
+    """Each is given under the name that the target's config has for it."""
+    for name, size in sizes.items():
+        if size != (actual := getattr(target.config, name)):
+            raise _misfit(checkpoint, f"it is for a {name} of {size}, and {target.name!r} has {actual}")
+
+
+def _num_outputs(checkpoint: Checkpoint, settings: _Settings, config: Any) -> int:
+    count: int = settings.get("draft_vocab_size", int, config.vocab_size)
+    if not 0 < count <= config.vocab_size:
+        raise _misfit(checkpoint, f"its draft_vocab_size is {count}, and the target has {config.vocab_size} tokens")
+    return count
+
+
+def _zlab_dflash(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
+    num_layers, num_own = target.config.num_hidden_layers, config.num_hidden_layers
+    _check_sizes(target, checkpoint, num_hidden_layers=settings.get("num_target_layers", int, num_layers))
+    spread = [round(1 + i * (num_layers - 4) / (num_own - 1)) for i in range(num_own)] if num_own > 1 else None
+    ids = settings.layer_ids("target_layer_ids", range(num_layers), spread or [num_layers // 2])
+    # These name layers' outputs, as transformers reports them: the last one's is normed.
+    state_ids = tuple(id_ + 1 if id_ + 1 < num_layers else num_layers + 1 for id_ in ids)
+    is_causal = getattr(config, "is_causal", None)
+    causal_layers = tuple(is_sliding if is_causal is None else bool(is_causal) for is_sliding in _sliding(config))
+    return _dflash(target, checkpoint, settings, config, state_ids, config.vocab_size, causal_layers, False)
+
+
+def _speculators_dflash(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
+    _check_sizes(target, checkpoint, hidden_size=settings.get("target_hidden_size", int, config.hidden_size))
+    state_ids = tuple(settings.layer_ids("aux_hidden_state_layer_ids", range(target.config.num_hidden_layers + 1)))
+    is_causal = not settings.get("sliding_window_non_causal", bool, False) and getattr(config, "sliding_window", None)
+    causal_layers = tuple(bool(is_causal) and is_sliding for is_sliding in _sliding(config))
+    num_outputs = _num_outputs(checkpoint, settings, config)
+    return _dflash(target, checkpoint, settings, config, state_ids, num_outputs, causal_layers, True)
+
+
+def _sliding(config: Any) -> list[bool]:
+    layer_types = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+    return [layer_type == "sliding_attention" for layer_type in layer_types]
+
+
+def _dflash(
+    target: Checkpoint,
+    checkpoint: Checkpoint,
+    settings: _Settings,
+    config: Any,
+    state_ids: tuple[int, ...],
+    num_outputs: int,
+    causal_layers: tuple[bool, ...],
+    is_speculators: bool,
+) -> DFlashFormat:
+    _check_sizes(target, checkpoint, hidden_size=config.hidden_size, vocab_size=config.vocab_size)
+    block_size = settings.get("block_size", int, 8 if is_speculators else 16)
+    window = getattr(config, "sliding_window", None) if any(_sliding(config)) else None
+    if not 2 <= block_size <= min(256, window or 256):
+        raise unsupported(checkpoint, f"block_size {block_size}", "Use one from 2 to 256, within its sliding_window")
+    if (mask_token_id := settings.get("mask_token_id", int)) not in range(config.vocab_size):
+        raise _misfit(checkpoint, f"its mask_token_id {mask_token_id} lies outside the vocabulary")
+    return DFlashFormat(
+        *(checkpoint.name, checkpoint, config, state_ids, num_outputs),
+        block_size=block_size,
+        mask_token_id=mask_token_id,
+        samples_anchor=settings.get("sample_from_anchor", bool, False),
+        causal_layers=causal_layers,
+        anchors_window=is_speculators,
+        embedding_scale=settings.get("input_embedding_scale", float, 1.0),
+        logit_scale=settings.get("output_multiplier", float, 1.0),
+        logit_cap=max(0, settings.get("final_logit_softcapping", float, 0.0)),
+    )
+
+
+def _eagle3(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
+    width = settings.get("target_hidden_size", int, config.hidden_size)
+    _check_sizes(target, checkpoint, hidden_size=width, vocab_size=config.vocab_size)
+    if not settings.get("use_aux_hidden_state", bool, True):
+        raise unsupported(checkpoint, "use_aux_hidden_state false")
+    key, count = "eagle_aux_hidden_state_layer_ids", target.config.num_hidden_layers
+    if (getattr(config, "eagle_config", None) or {}).get(key):  # there they name layers' outputs, elsewhere inputs
+        state_ids = [id_ + 1 for id_ in settings.layer_ids(key, range(count))]
+    else:
+        state_ids = settings.layer_ids(key, range(count + 1), [2, count // 2, count - 3])
+    return Eagle3Format(
+        *(checkpoint.name, checkpoint, config, tuple(state_ids), _num_outputs(checkpoint, settings, config)),
+        norms_residual=settings.get("norm_before_residual", bool, False),
+        norms_all_states=settings.get("norm_before_fc", bool, False),
+        norms_each_state=settings.get("fc_norm", bool, False),
+        norms_feedback=settings.get("norm_output", bool, False),
+    )

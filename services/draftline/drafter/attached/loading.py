@@ -1,0 +1,73 @@
+"""Loads a target together with its attached drafters, which share its backend and its memory."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from draftline.checkpoint import Checkpoint
+from draftline.drafter.attached.chain import ChainDrafter, ChainNetwork
+from draftline.drafter.attached.dflash import DFlashDrafter, DFlashNetwork, open_dflash
+from draftline.drafter.attached.eagle3 import Eagle3Network, open_eagle3
+from draftline.drafter.attached.formats import Attached, DFlashFormat, Eagle3Format, MtpFormat
+from draftline.drafter.attached.mtp import MtpNetwork, open_mtp
+from draftline.drafter.attached.tensors import Blueprint
+from draftline.drafter.family import MAX_DEPTH, Family
+from draftline.runtime.features import Features
+from draftline.runtime.kv_cache import KvCache, blocks_for, bytes_per_token
+from draftline.runtime.loading import LoadedModel, LoadOptions, add_cache, check_fits, load_weights
+from draftline.runtime.model import Model
+from draftline_kernels.paging import BLOCK_TOKENS
+from draftline_proto.v1.drafter_pb2 import DrafterSpec
+
+_Network = DFlashNetwork | ChainNetwork
+
+
+def load_with_drafters(
+    target: Checkpoint, drafts: Sequence[Attached], options: LoadOptions, memory_share: float
+) -> tuple[LoadedModel, list[Features], list[Family]]:
+    """The engine has to tap its passes with the features."""
+    opened = [_open(attached, target) for attached in drafts]  # so that a misfit is refused before the long load
+    model = load_weights(target, options)
+    backend, networks = model.backend, []
+    for attached, (blueprint, build) in zip(drafts, opened, strict=True):
+        check_fits(attached.name, blueprint.shapes, blueprint.architecture.stored_dtype, backend)
+        networks.append(build(blueprint, model))
+
+    layers = [network.architecture for network in networks]
+    more_bytes = sum(each.hidden_size * backend.dtype.itemsize + bytes_per_token(each, backend) for each in layers)
+    loaded = add_cache(model, target, options, memory_share, more_bytes)
+    pairs = [_attach(*pair, loaded, options) for pair in zip(drafts, networks, strict=True)]
+    return loaded, [features for features, _ in pairs], [family for _, family in pairs]
+
+
+def _open(attached: Attached, target: Checkpoint) -> tuple[Blueprint, Callable[[Blueprint, Model], _Network]]:
+    if isinstance(attached, DFlashFormat):
+        return open_dflash(attached), functools.partial(DFlashNetwork, attached)
+    if isinstance(attached, Eagle3Format):
+        return open_eagle3(attached, target.config.hidden_size), functools.partial(Eagle3Network, attached)
+    assert isinstance(attached, MtpFormat)
+    return open_mtp(attached), functools.partial(MtpNetwork, attached)
+
+
+def _attach(
+    attached: Attached, network: _Network, target: LoadedModel, options: LoadOptions
+) -> tuple[Features, Family]:
+    features = Features(target.cache, attached.state_ids, network.project, network.architecture.hidden_size)
+    spec = DrafterSpec(
+        name=attached.name,
+        identity=target.identity,
+        max_depth=MAX_DEPTH,
+        max_model_len=target.max_model_len,  # the lengths in drafters' configs are those of their training
+        hardware_id=network.backend.hardware_id,
+    )
+    spec.identity.model = attached.name
+    spec.identity.revision = attached.checkpoint.revision + "-mtp" * isinstance(attached, MtpFormat)
+
+    def private_cache(rows_ahead: int) -> KvCache:
+        """Room for all that the target holds, and for a draft on top of each sequence."""
+        more_tokens = min(options.max_num_seqs, target.cache.num_blocks) * blocks_for(rows_ahead) * BLOCK_TOKENS
+        return KvCache(network.architecture, network.backend, target.cache.num_tokens + more_tokens, max_idle_tokens=0)
+
+    if isinstance(network, DFlashNetwork):
+        spec.max_depth = min(MAX_DEPTH, network.max_depth)
+        return features, DFlashDrafter(spec, private_cache(network.block_size), features, network)
+    return features, ChainDrafter(spec, private_cache(MAX_DEPTH), features, network)

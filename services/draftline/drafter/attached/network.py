@@ -1,0 +1,50 @@
+"""What the networks of all attached drafters have: a projection of the target's states, and a vocabulary."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from draftline.drafter.attached.tensors import EMBEDDING, HEAD, Blueprint
+from draftline.runtime.builder import Builder
+from draftline.runtime.layer import Rope
+from draftline.runtime.model import Model
+from draftline_kernels.matmul import Linear, linear
+
+_ROWS_AT_ONCE = 4096  # when embeddings are compared
+
+
+class Network(ABC):
+    def __init__(self, blueprint: Blueprint, target: Model) -> None:
+        self.architecture = blueprint.architecture
+        self.backend = target.backend
+        build = Builder(blueprint.architecture, blueprint.weights, target.backend)
+        self._rope = Rope(build)
+        self._embedding = _choose_embedding(build, target) if EMBEDDING in blueprint.shapes else target.embedding
+        self._head = build.linear("lm_head") if HEAD in blueprint.shapes else target.head
+        self._target_ids = None if blueprint.target_ids is None else blueprint.target_ids.to(self.backend.device)
+
+    @abstractmethod
+    def project(self, states: list[Tensor]) -> Tensor:  # each [rows, target's hidden] -> [rows, hidden]
+        """The features that the target keeps for it."""
+
+    def _embed(self, token_ids: Sequence[int]) -> Tensor:  # [rows, hidden]
+        ids = torch.tensor(token_ids, device=self.backend.device)
+        return self._embedding.lookup(ids).to(self.backend.dtype).contiguous()
+
+    def _by_target_id(self, logits: Tensor) -> Tensor:  # [rows, outputs] -> [rows, vocab]
+        """Noise, bias and penalties all go by the target's ids."""
+        if self._target_ids is None:
+            return logits
+        wide = logits.new_full((len(logits), self.architecture.vocab_size), -torch.inf)
+        return wide.index_copy_(1, self._target_ids, logits)
+
+
+def _choose_embedding(build: Builder, target: Model) -> Linear:
+    """Most drafters that bring an embedding bring a copy of the target's, which would waste a gigabyte."""
+    own = build.matrix("embed_tokens")
+    assert own is not None
+    pieces = torch.arange(len(own), device=own.device).split(_ROWS_AT_ONCE)
+    is_copy = all(torch.equal(own[ids].double(), target.embedding.lookup(ids).double()) for ids in pieces)
+    return target.embedding if is_copy else linear([own], None, None)

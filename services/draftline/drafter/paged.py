@@ -1,0 +1,95 @@
+"""What the drafters with a KV cache share: following the sequences, and making room for them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from draftline.drafter.family import MAX_SEQUENCES, Draft
+from draftline.packed import Entry
+from draftline.runtime.kv_cache import CachedSequence, KvCache
+from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
+
+
+@dataclass
+class Work:
+    """One sequence's part in a call."""
+
+    sequence_id: int
+    sequence: CachedSequence
+    draft: Draft
+    max_depth: int
+    index: int  # in the batch
+    num_rows: int = 0  # the tokens to read in the next pass
+
+
+class PagedDrafter(ABC):
+    # Rows that any sequence may read in a call: the last slot of a fully accepted draft, and the bonus.
+    usual_rows = 2
+    # Longer backlogs are read over several calls, so that one prompt can't stall every stream.
+    max_catch_up_rows = 512
+
+    def __init__(self, spec: DrafterSpec, cache: KvCache, vocab_size: int) -> None:
+        self._spec = spec
+        self._cache = cache
+        self.vocab_size = vocab_size
+        self.kv_cache_tokens: int | None = cache.num_tokens
+
+    def spec(self) -> DrafterSpec:
+        return self._spec
+
+    def release(self, sequence_id: int) -> None:
+        self._cache.release(sequence_id)
+
+    def forget_all(self) -> None:
+        self._cache.clear()
+
+    def propose(self, entries: list[Entry], max_depths: list[int], stop_rule: StopRule | None) -> list[Draft | None]:
+        works = [self._update(entry, max_depths[index], index) for index, entry in enumerate(entries)]
+        known = [work for work in works if work]
+        if running := self._make_room([work for work in known if work.max_depth > 0], len(known)):
+            self._draft(running, stop_rule)
+        for work in known:
+            self._cache.publish(work.sequence)
+            work.draft.num_behind = max(0, work.sequence.length - 1 - work.sequence.num_computed)
+        return [work.draft if work else None for work in works]
+
+    @abstractmethod
+    def _draft(self, works: list[Work], stop_rule: StopRule | None) -> None:
+        """Reads their rows, and drafts for those that are then caught up."""
+
+    def _rows_ahead(self, depth: int) -> int:
+        """How many rows past a sequence's last token a draft needs."""
+        return depth - 1
+
+    def _update(self, entry: Entry, max_depth: int, index: int) -> Work | None:
+        sequence = self._cache.update(entry)
+        if sequence is None:
+            return None
+        self._cache.sequences[entry.sequence_id] = self._cache.sequences.pop(entry.sequence_id)  # most recently used
+        max_depth = min(max_depth, self._spec.max_depth, self._spec.max_model_len - sequence.length)
+        return Work(entry.sequence_id, sequence, Draft(), max_depth, index)
+
+    def _make_room(self, works: list[Work], num_in_call: int) -> list[Work]:
+        """Takes blocks from the sequences that have waited longest. Those that still don't fit go undrafted."""
+        cache = self._cache
+        while len(cache.sequences) > max(MAX_SEQUENCES, num_in_call):
+            cache.release(next(iter(cache.sequences)))
+        idle = None
+        rows_left = self.max_catch_up_rows
+        running = []
+        for work in works:
+            sequence = work.sequence
+            cache.reuse(sequence)
+            backlog = sequence.length - sequence.num_computed
+            needed = backlog + self._rows_ahead(work.max_depth)
+            if cache.room_for(sequence) < needed:
+                idle = idle or iter(list(cache.sequences.values())[:-num_in_call])
+                while cache.room_for(sequence) < needed and (victim := next(idle, None)):
+                    cache.rewind(victim, 0)
+            if (spare := cache.room_for(sequence) - backlog) >= self._rows_ahead(1):
+                work.max_depth = min(work.max_depth, spare + 1)
+                cache.reserve(sequence, backlog + self._rows_ahead(work.max_depth))
+                work.num_rows = min(backlog, self.usual_rows + rows_left)
+                rows_left -= max(0, work.num_rows - self.usual_rows)
+                work.draft.num_catch_up_tokens = work.num_rows - 1
+                running.append(work)
+        return running

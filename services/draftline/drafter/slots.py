@@ -1,0 +1,45 @@
+"""Drafting with one pass for each slot, every pass over the whole batch."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from draftline.drafter.paged import Work
+from draftline.drafter.stop_rule import Stopper
+from draftline.runtime.sampling import sample
+from draftline_kernels.native import Variant
+from draftline_kernels.pick import NO_PICK
+from draftline_proto.v1.drafter_pb2 import StopRule
+
+# Given the works and those of them that the pass takes to their last token, the latter's logits.
+Forward = Callable[[list[Work], list[Work]], Tensor]
+
+
+def draft_slot_by_slot(
+    works: list[Work], forward: Forward, stop_rule: StopRule | None, variant: Variant | None
+) -> None:
+    stopper = Stopper(stop_rule) if stop_rule else None
+    while works:
+        ready = [work for work in works if work.sequence.num_computed + work.num_rows == len(work.sequence.tokens)]
+        logits = forward(works, ready)
+        for work in works:
+            work.sequence.num_computed += work.num_rows
+        works = _add_slot(ready, logits, stopper, variant) if ready else []
+
+
+def _add_slot(works: list[Work], logits: Tensor, stopper: Stopper | None, variant: Variant | None) -> list[Work]:
+    """Returns those that should go deeper."""
+    picks, confidences = sample(logits, [(work.sequence, 1) for work in works], variant)
+    deeper = {}
+    for work, pick, confidence in zip(works, picks, confidences, strict=True):
+        if pick == NO_PICK:
+            continue
+        work.sequence.tokens.append(pick)
+        work.draft.token_ids.append(pick)
+        work.draft.confidences.append(confidence)
+        work.num_rows = 1
+        if stopper:
+            stopper.add_slot(work.index, confidence)
+        if len(work.draft.token_ids) < work.max_depth:
+            deeper[work.index] = work
+    return [deeper[index] for index in (stopper.go_on(list(deeper)) if stopper else deeper)]

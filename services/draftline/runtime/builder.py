@@ -1,0 +1,42 @@
+"""Turns a checkpoint's tensors into operations on a backend."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from draftline.runtime.architecture import Architecture
+from draftline.runtime.backend import Backend
+from draftline.runtime.weights import Weights
+from draftline_kernels.matmul import Linear, linear
+from draftline_kernels.norm import rms_norm
+
+Norm = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Builder:
+    architecture: Architecture
+    weights: Weights
+    backend: Backend
+
+    def vector(self, name: str) -> Tensor:
+        tensor = self.weights.get(name)
+        assert tensor is not None, name
+        return tensor.to(self.backend.device, self.backend.dtype, copy=True)
+
+    def matrix(self, name: str) -> Tensor | None:
+        tensor = self.weights.get(f"{name}.weight")
+        return None if tensor is None else tensor.to(self.backend.device, self.backend.weight_dtype(tensor.dtype))
+
+    def norm(self, name: str) -> Norm:
+        weight = self.vector(f"{name}.weight")
+        return functools.partial(rms_norm, weight=weight, eps=self.architecture.eps, variant=self.backend.variant)
+
+    def linear(self, *names: str, gated: bool = False) -> Linear:
+        weights = [matrix for name in names if (matrix := self.matrix(name)) is not None]
+        has_bias = self.weights.get(f"{names[0]}.bias") is not None
+        bias = torch.cat([self.vector(f"{name}.bias") for name in names]) if has_bias else None
+        return linear(weights, bias, self.backend.variant, gated=gated, quantize=self.backend.quantize)

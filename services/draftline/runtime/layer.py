@@ -1,0 +1,76 @@
+"""One decoder layer, in the two halves that lie before and after its attention."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from draftline.runtime.builder import Builder
+from draftline.runtime.mlp import MixtureOfExperts, Mlp
+from draftline.runtime.weights import Weights
+from draftline_kernels.paging import LayerCache, Layout, Span
+from draftline_kernels.rotary import rotate_and_store
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What the layers of one pass share."""
+
+    layout: Layout
+    angles: tuple[Tensor, Tensor]  # cosines and sines, [rows, head_dim / 2]
+
+
+class Rope:
+    def __init__(self, build: Builder) -> None:
+        self._backend = build.backend
+        self._frequencies = build.architecture.rope_frequencies.to(build.backend.device)
+        self._scales = build.architecture.rope_scales.to(build.backend.device)
+
+    def rows(self, spans: Sequence[Span]) -> Rows:
+        layout, dtype = Layout(spans, self._backend.device), self._backend.dtype
+        turns = layout.positions[:, None].float() * self._frequencies  # in float32, as the models were trained
+        return Rows(layout, ((turns.cos() * self._scales).to(dtype), (turns.sin() * self._scales).to(dtype)))
+
+
+@dataclass(frozen=True)
+class _ReorderedHeads:
+    """Queries and keys meet only in a dot product, so the dimensions of their heads may lie in any one order."""
+
+    weights: Weights
+    order: Tensor  # [head_dim]
+
+    def get(self, name: str) -> Tensor | None:
+        tensor = self.weights.get(name)
+        if tensor is None or name.split(".")[-2] not in ("q_proj", "k_proj", "q_norm", "k_norm"):
+            return tensor
+        return tensor.view(-1, len(self.order), *tensor.shape[1:])[:, self.order].flatten(0, 1)
+
+
+class Layer:
+    def __init__(self, build: Builder, name: str, index: int) -> None:
+        architecture = build.architecture
+        if architecture.head_order is not None:
+            build = replace(build, weights=_ReorderedHeads(build.weights, architecture.head_order))
+        self.window = architecture.windows[index]
+        self.input_norm = build.norm(f"{name}.input_layernorm")
+        self._eps, self._variant = architecture.eps, build.backend.variant
+        self._qkv = build.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
+        self._qk_norms = (
+            (build.vector(f"{name}.self_attn.q_norm.weight"), build.vector(f"{name}.self_attn.k_norm.weight"))
+            if architecture.has_qk_norm
+            else None
+        )
+        self._output = build.linear(f"{name}.self_attn.o_proj")
+        self._mlp_norm = build.norm(f"{name}.post_attention_layernorm")
+        experts = architecture.experts_in(index)
+        self._mlp = MixtureOfExperts(build, f"{name}.mlp", experts) if experts else Mlp(build, f"{name}.mlp")
+
+    def store(self, normed: Tensor, cache: LayerCache, rows: Rows) -> Tensor:
+        """Writes the rows' keys and values to the cache, and returns what `attend` takes."""
+        qkv = self._qkv(normed)
+        rotate_and_store(qkv, cache, rows.layout, rows.angles, self._qk_norms, self._eps, self._variant)
+        return qkv
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:  # [rows, hidden]
+        x = self._output(attended, x)
+        return self._mlp(self._mlp_norm(x), x)

@@ -1,0 +1,74 @@
+"""A layer's feed-forward half: one gated MLP, or a mixture of them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from draftline.runtime.architecture import Experts
+from draftline.runtime.builder import Builder
+
+
+class Mlp:
+    def __init__(self, build: Builder, name: str) -> None:
+        self._gate_up = build.linear(f"{name}.gate_proj", f"{name}.up_proj", gated=True)
+        self._down = build.linear(f"{name}.down_proj")
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        return self._down(self._gate_up(x), residual)
+
+
+class MixtureOfExperts:
+    def __init__(self, build: Builder, name: str, experts: Experts) -> None:
+        self._options = experts
+        self._router = _GroupRouter(build, name, experts) if experts.groups else _SoftmaxRouter(build, name, experts)
+        self._experts = [Mlp(build, f"{name}.experts.{index}") for index in range(experts.count)]
+        self._shared = Mlp(build, f"{name}.shared_experts") if experts.num_shared else None
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        per_token = self._options.per_token
+        shares, chosen = self._router(x)
+        if self._options.normalise:
+            shares = shares / shares.sum(dim=1, keepdim=True).clamp(min=1e-20)
+        shares = (shares * self._options.scale).to(x.dtype)
+
+        order = chosen.flatten().argsort()  # brings each expert's rows together
+        counts = chosen.flatten().bincount(minlength=len(self._experts)).tolist()
+        inputs = x[order // per_token].split(counts)
+        outputs = x.new_empty(len(order), x.shape[1])
+        outputs[order] = torch.cat(
+            [expert(rows, None) for expert, rows, count in zip(self._experts, inputs, counts, strict=True) if count]
+        )
+        mixed = (outputs.view(len(x), per_token, -1) * shares[..., None]).sum(dim=1)
+        return residual + (self._shared(x, mixed) if self._shared else mixed)
+
+
+class _SoftmaxRouter:
+    def __init__(self, build: Builder, name: str, experts: Experts) -> None:
+        self._per_token = experts.per_token
+        self._gate = build.linear(f"{name}.gate")
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:  # shares and experts, [rows, per_token]
+        scores = self._gate(x).to(torch.promote_types(x.dtype, torch.float32))
+        return scores.softmax(dim=1).topk(self._per_token, dim=1)
+
+
+class _GroupRouter:
+    """Chooses within the best groups of experts. The bias sways the choice, and not the shares."""
+
+    def __init__(self, build: Builder, name: str, experts: Experts) -> None:
+        self._options = experts
+        self._dtype = torch.promote_types(build.backend.dtype, torch.float32)  # as it was trained
+        wide = replace(build, backend=replace(build.backend, dtype=self._dtype))
+        self._gate = wide.linear(f"{name}.gate")
+        self._bias = wide.vector(f"{name}.gate.e_score_correction_bias")
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:  # shares and experts, [rows, per_token]
+        options = self._options
+        scores = self._gate(x.to(self._dtype)).sigmoid()
+        grouped = (scores + self._bias).view(len(x), options.groups, -1)
+        if num_dropped := options.groups - options.groups_per_token:
+            worst = grouped.topk(2, dim=2).values.sum(dim=2).topk(num_dropped, dim=1, largest=False).indices
+            grouped.scatter_(1, worst[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
+        chosen = grouped.flatten(1).topk(options.per_token, dim=1).indices
+        return scores.gather(1, chosen), chosen
