@@ -1,0 +1,442 @@
+# Every default is here and nowhere else. docs/kubernetes-spec.md is the reference.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: speculativemodels.draftline.dev
+spec:
+  group: draftline.dev
+  scope: Namespaced
+  names:
+    kind: SpeculativeModel
+    plural: speculativemodels
+    singular: speculativemodel
+    shortNames: [specmodel]
+    categories: [draftline]
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      subresources:
+        status: {}
+        scale:
+          specReplicasPath: .spec.replicas
+          statusReplicasPath: .status.replicas
+          labelSelectorPath: .status.selector
+      additionalPrinterColumns:
+        - {name: Target, type: string, jsonPath: .spec.target}
+        - {name: Policy, type: string, jsonPath: .status.policy}
+        - {name: Lanes, type: string, jsonPath: .status.lanes}
+        - {name: Ready, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].status'}
+        - {name: Status, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].reason'}
+        - {name: Profile, type: string, jsonPath: '.status.conditions[?(@.type=="Profiled")].reason'}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+        - {name: Commit, type: string, jsonPath: .status.revision.commit, priority: 1}
+        - {name: Message, type: string, jsonPath: '.status.conditions[?(@.type=="Ready")].message', priority: 1}
+      schema:
+        openAPIV3Schema:
+          description: A model served with speculative decoding, behind a Service of the same name.
+          type: object
+          required: [spec]
+          x-kubernetes-validations:
+            - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
+              message: >-
+                The name is also a Service's. Use up to 63 lower-case letters, digits and dashes, with a letter first.
+          properties:
+            apiVersion: {type: string}
+            kind: {type: string}
+            metadata: {type: object}
+            spec:
+              type: object
+              required: [target]
+              x-kubernetes-validations:
+                - rule: "!self.target.startsWith('/') || !has(self.revision)"
+                  message: A folder has no revisions. Leave revision out.
+                  fieldPath: .revision
+                - rule: >-
+                    has(self.modelVolume) ||
+                    !(self.target.startsWith('/models') || self.drafts.exists(draft, draft.startsWith('/models')))
+                  message: Folders under /models come from a volume. Set modelVolume.claimName.
+                  fieldPath: .modelVolume
+                - rule: self.engine != 'torch' || self.lanes.all(group, group.gpus <= 1)
+                  message: The torch engine runs on one device. Give each lane one GPU, or choose another engine.
+                  fieldPath: .lanes
+              properties:
+                target:
+                  description: A hub name, or the absolute path of a folder. modelVolume is mounted at /models.
+                  type: string
+                  maxLength: 256
+                  x-kubernetes-validations: &checkpoint
+                    - rule: self.matches(r'^(/[^\x00-\x1f]+|\w[\w.-]*(/\w[\w.-]*)?)$')
+                      message: Give a hub name, such as Qwen/Qwen3-8B, or a folder's absolute path.
+                revision:
+                  description: A hub commit, branch or tag. It is resolved to a commit once, which all pods then load.
+                  type: string
+                  maxLength: 128
+                  pattern: '^\w[\w./+-]*$'
+                drafts:
+                  description: Each is suffix, mtp, or a checkpoint's hub name or folder.
+                  type: array
+                  default: [suffix]
+                  minItems: 1
+                  maxItems: 8
+                  items:
+                    type: string
+                    maxLength: 256
+                    x-kubernetes-validations: *checkpoint
+                servedModelName:
+                  description: The name that clients see. By default the target.
+                  type: string
+                  minLength: 1
+                  maxLength: 256
+                  pattern: '^[^\x00-\x1f]+$'
+                policy:
+                  description: adaptive, dcut, tile, fixed:N or "off" (in quotes). A change restarts nothing.
+                  type: string
+                  default: adaptive
+                  maxLength: 32
+                  x-kubernetes-validations:
+                    - rule: self.matches('^(adaptive|dcut|tile|off|fixed:([1-9]|[12][0-9]|3[0-2]))$')
+                      message: Use adaptive, dcut, tile, off, or fixed:N with N from 1 to 32.
+                maxStepSlowdown:
+                  description: The adaptive policy keeps a step within this multiple of a plain one.
+                  type: number
+                  minimum: 1
+                  maximum: 1000
+                engine:
+                  description: What runs the target.
+                  type: string
+                  default: torch
+                  enum: [torch, vllm]
+                engineArgs: &engineArgs
+                  description: Passed to the engine as KEY=VALUE. A value that isn't a string goes as JSON.
+                  type: object
+                  maxProperties: 64
+                  additionalProperties:
+                    x-kubernetes-preserve-unknown-fields: true
+                dtype:
+                  description: Of the arithmetic.
+                  type: string
+                  enum: [auto, float32, float64, bfloat16, float16]
+                loadFormat:
+                  description: dummy gives random weights, for measuring speed.
+                  type: string
+                  enum: [auto, dummy]
+                maxModelLen:
+                  description: The most tokens in prompt and output together. By default the model's own limit.
+                  type: integer
+                  format: int32
+                  minimum: 8
+                modelVolume:
+                  description: Mounted at /models, which is also HF_HOME. Without it, each pod downloads for itself.
+                  type: object
+                  required: [claimName]
+                  properties:
+                    claimName: &name
+                      type: string
+                      maxLength: 253
+                      pattern: '^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$'
+                    subPath: {type: string}
+                    readOnly:
+                      description: The hub is then never asked, so the volume must hold every model.
+                      type: boolean
+                      default: false
+                hubTokenSecret:
+                  description: The Secret that holds HF_TOKEN.
+                  type: object
+                  required: [name]
+                  properties:
+                    name: *name
+                    key: {type: string, default: token, pattern: '^[-._a-zA-Z0-9]+$'}
+                apiKeySecret:
+                  description: The Secret that holds the key which clients must present.
+                  type: object
+                  required: [name]
+                  properties:
+                    name: *name
+                    key: {type: string, default: key, pattern: '^[-._a-zA-Z0-9]+$'}
+                otlpEndpoint:
+                  description: Where traces go, as OTEL_EXPORTER_OTLP_ENDPOINT.
+                  type: string
+                  pattern: '^https?://[^\s]+$'
+                image:
+                  description: By default the operator's own.
+                  type: string
+                  pattern: '^[^\s]+$'
+                env:
+                  description: Variables for every container. They win over those that the operator sets.
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    required: [name]
+                    properties:
+                      name: {type: string, minLength: 1}
+                      value: {type: string}
+                      valueFrom:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                podLabels: &strings
+                  type: object
+                  additionalProperties: {type: string}
+                podAnnotations: *strings
+                startupSeconds:
+                  description: How long a pod may take to download and load its models.
+                  type: integer
+                  default: 1800
+                  minimum: 30
+                  maximum: 86400
+                drainSeconds:
+                  description: How long a pod that is told to stop may go on with its streams.
+                  type: integer
+                  default: 300
+                  minimum: 1
+                  maximum: 86400
+                replicas:
+                  description: Lanes in all, which /scale reads and writes. They fill the groups in order.
+                  type: integer
+                  format: int32
+                  default: 1
+                  minimum: 0
+                autoscaling:
+                  type: object
+                  default: {}
+                  properties:
+                    enabled:
+                      description: Whether the operator sets replicas. If not, KEDA, an HPA or a person can.
+                      type: boolean
+                      default: true
+                    scaleDownSeconds:
+                      description: A lane goes only when it has not been needed for this long.
+                      type: integer
+                      default: 300
+                      minimum: 0
+                      maximum: 86400
+                lanes:
+                  description: Groups of lanes. Each gets its minimum, and then they fill in order.
+                  type: array
+                  default: [{name: default}]
+                  minItems: 1
+                  maxItems: 16
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [name]
+                  items:
+                    type: object
+                    x-kubernetes-validations:
+                      - rule: "!has(self.maxReplicas) || self.minReplicas <= self.maxReplicas"
+                        message: minReplicas is above maxReplicas. Lower the one or raise the other.
+                    properties:
+                      name:
+                        type: string
+                        default: default
+                        maxLength: 32
+                        pattern: '^[a-z0-9]([-a-z0-9]*[a-z0-9])?$'
+                      minReplicas: {type: integer, default: 1, minimum: 0, maximum: 1000}
+                      maxReplicas:
+                        description: >-
+                          If left out, the operator's autoscaling goes no higher than minReplicas (or 1), and
+                          /scale has no ceiling while that is off.
+                        type: integer
+                        minimum: 0
+                        maximum: 1000
+                      targetRequests:
+                        description: The unfinished requests for one lane, beyond which autoscaling adds another.
+                        type: integer
+                        format: int32
+                        default: 16
+                        minimum: 1
+                      maxNumSeqs: &maxNumSeqs
+                        description: The most requests in a batch.
+                        type: integer
+                        format: int32
+                        minimum: 1
+                      kvCacheTokens: &kvCacheTokens
+                        description: The size of the KV cache. By default from free memory.
+                        type: integer
+                        format: int32
+                        minimum: 1
+                      engineArgs: *engineArgs
+                      gpus:
+                        description: For each verifier. With 0 it runs on the CPU.
+                        type: integer
+                        default: 0
+                        minimum: 0
+                        maximum: 64
+                      gpuResource: &gpuResource
+                        type: string
+                        default: nvidia.com/gpu
+                        pattern: '^[a-z0-9.-]+/[\w.-]+$'
+                      resources: &workerResources
+                        description: Of the container that holds the model. A CPU limit sets its number of threads.
+                        type: object
+                        properties:
+                          requests: &workerAmounts
+                            type: object
+                            maxProperties: 16
+                            x-kubernetes-validations:
+                              - rule: "!('nvidia.com/gpu' in self) && !('amd.com/gpu' in self)"
+                                message: Ask for GPUs with gpus and gpuResource, which also put the model on them.
+                            additionalProperties: &quantity
+                              x-kubernetes-int-or-string: true
+                              anyOf: [{type: integer}, {type: string}]
+                              minimum: 0
+                              pattern: '^([0-9]{1,19}(\.[0-9]{0,9})?|\.[0-9]{1,9})([KMGTPE]i|[numkMGTPE]|[eE][0-9]{1,2})?$'
+                          limits: *workerAmounts
+                      nodeSelector: *strings
+                      tolerations: &tolerations
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            key: {type: string}
+                            operator: {type: string, enum: [Equal, Exists]}
+                            value: {type: string}
+                            effect: {type: string, enum: ["", NoSchedule, PreferNoSchedule, NoExecute]}
+                            tolerationSeconds: {type: integer, format: int64}
+                      affinity: &affinity
+                        description: As in a pod.
+                        type: object
+                        properties:
+                          nodeAffinity:
+                            type: object
+                            properties:
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                type: object
+                                required: [nodeSelectorTerms]
+                                properties:
+                                  nodeSelectorTerms:
+                                    type: array
+                                    minItems: 1
+                                    items:
+                                      type: object
+                                      properties:
+                                        matchExpressions: &requirements
+                                          type: array
+                                          items:
+                                            type: object
+                                            required: [key, operator]
+                                            properties:
+                                              key: {type: string}
+                                              operator: {type: string, enum: [In, NotIn, Exists, DoesNotExist, Gt, Lt]}
+                                              values: {type: array, items: {type: string}}
+                                        matchFields: *requirements
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                type: array
+                                items: &anyObject
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                          podAffinity: *anyObject
+                          podAntiAffinity: *anyObject
+                      runtimeClassName: *name
+                      priorityClassName: *name
+                drafters:
+                  description: The pool that runs suffix matching and draft models for all lanes.
+                  type: object
+                  default: {}
+                  properties:
+                    lanesPerDrafter: {type: integer, format: int32, default: 4, minimum: 1}
+                    maxReplicas:
+                      description: 0 means no pool, for drafters that all run in the verifier.
+                      type: integer
+                      format: int32
+                      minimum: 0
+                    maxNumSeqs: *maxNumSeqs
+                    kvCacheTokens: *kvCacheTokens
+                    gpus:
+                      description: For each drafter. With 0 it runs on the CPU.
+                      type: integer
+                      default: 0
+                      minimum: 0
+                      maximum: 1
+                    gpuResource: *gpuResource
+                    resources: *workerResources
+                    nodeSelector: *strings
+                    tolerations: *tolerations
+                    affinity: *affinity
+                    runtimeClassName: *name
+                    priorityClassName: *name
+                gateway:
+                  type: object
+                  default: {}
+                  properties:
+                    replicas: {type: integer, format: int32, default: 1, minimum: 1}
+                    serviceType: {type: string, default: ClusterIP, enum: [ClusterIP, NodePort, LoadBalancer]}
+                    serviceAnnotations: *strings
+                    tlsSecretName: *name
+                    resources:
+                      type: object
+                      default: {requests: {cpu: 100m, memory: 256Mi}}
+                      properties:
+                        requests: &amounts
+                          type: object
+                          additionalProperties: *quantity
+                        limits: *amounts
+                    nodeSelector: *strings
+                    tolerations: *tolerations
+                    affinity: *affinity
+                    runtimeClassName: *name
+                    priorityClassName: *name
+                profiling:
+                  type: object
+                  default: {}
+                  properties:
+                    enabled:
+                      description: If not, no Job starts. Tables that exist or are supplied stay in use.
+                      type: boolean
+                      default: true
+                    timeoutSeconds:
+                      description: How long a Job may run once it has a node.
+                      type: integer
+                      default: 3600
+                      minimum: 1
+                      maximum: 86400
+                    driftSeconds:
+                      description: A table is measured again once a lane's steps have belied it for this long.
+                      type: integer
+                      format: int32
+                      default: 600
+                      minimum: 1
+            status:
+              type: object
+              # Tools that wait for readiness would take an empty status for a healthy one.
+              default: {observedGeneration: 0}
+              properties:
+                observedGeneration: {type: integer, format: int64}
+                replicas:
+                  description: The lanes that exist.
+                  type: integer
+                  format: int32
+                readyReplicas: {type: integer, format: int32}
+                lanes:
+                  description: Ready lanes and wanted lanes, as in 1/2.
+                  type: string
+                selector:
+                  description: Selects the lanes' pods.
+                  type: string
+                policy:
+                  description: The policy in force, as the lanes report it.
+                  type: string
+                queue:
+                  description: The model's name in Redis. The sorted set draftline:v1:{QUEUE}:load holds its load.
+                  type: string
+                revision:
+                  description: The commit that the target is pinned to, and what it was resolved from.
+                  type: object
+                  required: [source, commit]
+                  properties:
+                    source: {type: string}
+                    commit: {type: string}
+                conditions:
+                  type: array
+                  x-kubernetes-list-type: map
+                  x-kubernetes-list-map-keys: [type]
+                  items:
+                    type: object
+                    required: [type, status, reason, message, lastTransitionTime]
+                    properties:
+                      type: {type: string}
+                      status: {type: string, enum: ["True", "False", Unknown]}
+                      reason: {type: string}
+                      message: {type: string}
+                      observedGeneration: {type: integer, format: int64}
+                      lastTransitionTime: {type: string, format: date-time}

@@ -1,0 +1,25 @@
+"""What `helm test` runs: Redis answers, and so does the release's model if it has one."""
+
+import json
+import os
+import ssl
+import urllib.request
+
+import redis
+
+
+def call(path: str, body: dict[str, object] | None = None) -> bytes:
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {os.environ.get('API_KEY', '').strip()}"}
+    request = urllib.request.Request(os.environ["MODEL_URL"] + path, body and json.dumps(body).encode(), headers)
+    tls = ssl.create_default_context()
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE  # a certificate names the public host, not the Service
+    with urllib.request.urlopen(request, timeout=120, context=tls) as response:
+        return bytes(response.read())
+
+
+redis.Redis.from_url(os.environ["REDIS_URL"].strip(), socket_timeout=10).ping()
+print("Redis answers.")
+if "MODEL_URL" in os.environ:
+    model = json.loads(call("/v1/models"))["data"][0]["id"]
+    answer = json.loads(call("/v1/completions", {"model": model, "prompt": "One, two,", "max_tokens": 8}))
+    print(f"{model} answers: {answer['choices'][0]['text']!r}")
