@@ -1,0 +1,22 @@
+"""The cap on profiling Jobs, which holds over all models."""
+
+from draftline_operator.objects import COMPONENT, Object, dig, label_of, name_of
+from draftline_operator.plan import diagnosis
+
+
+def under_cap(jobs: list[Object], pods: list[Object], max_jobs: int) -> tuple[int, list[Object]]:
+    """How many more may start, and those that must stop.
+
+    A Job that waits for a node doesn't count, or one full pool would keep all others from being measured. So several
+    may find a node at once, and then the latest to start go back to waiting.
+    """
+    pods = [pod for pod in pods if label_of(pod, COMPONENT) == "profiler" and not diagnosis.has_ended(pod)]
+    running = []
+    for job in jobs:
+        if label_of(job, COMPONENT) == "profiler" and not diagnosis.outcome(job):
+            own = diagnosis.pods_of_job(job, pods)
+            if not any(map(diagnosis.why_unschedulable, own)):
+                started = [start for pod in own if (start := dig(pod, "status", "startTime"))]
+                running.append(((not started, started, job["metadata"]["creationTimestamp"], name_of(job)), job))
+    running.sort(key=lambda entry: entry[0])
+    return max(0, max_jobs - len(running)), [job for _, job in running[max_jobs:]]

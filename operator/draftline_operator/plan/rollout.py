@@ -1,0 +1,106 @@
+"""The order in which a model's pods are replaced.
+
+Each revision has lanes and drafters of its own, and a queue of its own, so no stream ever sees two models. The new
+lanes start first. The gateways change over once half of them are ready. The old lanes stop when the last gateway that
+feeds them has drained, and the old drafters after them.
+"""
+
+import math
+from dataclasses import replace
+
+from draftline_operator.objects import COMPONENT, GROUP, REVISION, Object, dig, is_deleting, label_of, name_of
+from draftline_operator.plan import diagnosis, serving
+from draftline_operator.plan.diagnosis import has_node, num_ready, pods_of
+from draftline_operator.plan.scaling import Scale
+from draftline_operator.plan.state import Observed, Plan, Revision
+
+# A pod is still marked unschedulable for a moment after room has been made for it.
+PATIENCE_S = 15.0
+
+
+def of_component(things: list[Object], component: str, revision_id: str | None = None) -> list[Object]:
+    own = [thing for thing in things if label_of(thing, COMPONENT) == component]
+    return [thing for thing in own if revision_id in (None, label_of(thing, REVISION))]
+
+
+def plan_rollout(observed: Observed, revision: Revision, scale: Scale, plan: Plan) -> bool:
+    """Plans the Deployments, and tells whether any of an earlier spec remain."""
+    spec, live = observed.spec, {name_of(deployment): deployment for deployment in observed.deployments}
+    lanes = [(serving.lanes(observed, revision, group, scale.lanes[group.name]), group) for group in spec.lanes]
+    pool = [(serving.drafters(observed, revision, scale.drafters), spec.drafters)] if spec.has_drafter_pool else []
+
+    cramped = []
+    for wanted, worker in (*lanes, *pool):
+        plan.objects.append(wanted)
+        # An old pod is given up only for one that a node could hold.
+        if (deployment := live.pop(name_of(wanted), None)) and observed.nodes.types_for(worker):
+            is_cramped = diagnosis.lacks_room(deployment, observed.pods)
+            _allow_gaps(wanted, deployment, is_cramped, observed.pods)
+            cramped += [deployment] * is_cramped
+    cramped = of_component(cramped, "lane")
+    new_lanes = [
+        deployment for deployment in of_component(observed.deployments, "lane") if name_of(deployment) not in live
+    ]
+
+    gateway = serving.gateway(observed, revision)
+    old_gateway = live.pop(name_of(gateway), gateway)
+    old_lanes = of_component(list(live.values()), "lane", label_of(old_gateway, REVISION))
+    has_changed_over = label_of(old_gateway, REVISION) == revision.id
+    if has_changed_over or _may_change_over(observed, old_lanes, new_lanes, cramped, scale, plan):
+        plan.objects.append(gateway)
+
+    running = [pod for pod in observed.pods if not diagnosis.has_ended(pod)]
+    fed = {label_of(thing, REVISION) for thing in (old_gateway, *of_component(running, "gateway"))}
+    for deployment in live.values():
+        its_revision, is_lane = label_of(deployment, REVISION), label_of(deployment, COMPONENT) == "lane"
+        if its_revision == revision.id:  # of a group that has left the spec, whose lanes serve until others do
+            is_needed = is_lane and not cramped and num_ready(new_lanes) < scale.total
+        else:
+            is_needed = its_revision in fed or (not is_lane and bool(of_component(running, "lane", its_revision)))
+        if not is_needed:
+            plan.obsolete.append(deployment)
+    return bool(live) or fed != {revision.id}
+
+
+def _allow_gaps(wanted: Object, deployment: Object, is_cramped: bool, pods: list[Object]) -> None:
+    """Within a revision a new pod is ready before an old one stops, unless there is no room for both."""
+    status = deployment.get("status", {})
+    if status.get("updatedReplicas", 0) >= status.get("replicas", 0):
+        return
+    gaps = dig(deployment, "spec", "strategy", "rollingUpdate", "maxUnavailable")
+    if gaps and isinstance(gaps, int):
+        num_kept = deployment["spec"]["replicas"] - gaps  # as first worked out, before any pod had left
+    elif is_cramped:
+        num_kept = sum(map(has_node, pods_of(deployment, pods))) - 1
+    else:
+        return
+    wanted["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] = max(1, wanted["spec"]["replicas"] - num_kept)
+
+
+def _may_change_over(
+    observed: Observed, old: list[Object], new: list[Object], cramped: list[Object], scale: Scale, plan: Plan
+) -> bool:
+    """While the new lanes lack room, up to half of the old ones make way, one at a time."""
+    if num_ready(new) >= min(math.ceil(scale.total / 2), num_ready(old)):
+        return True
+    placed = {name_of(lanes): list(filter(has_node, pods_of(lanes, observed.pods))) for lanes in old + new}
+    is_settled = all(
+        len(placed[name_of(lanes)]) <= lanes["spec"]["replicas"] and not any(map(is_deleting, placed[name_of(lanes)]))
+        for lanes in old
+    )
+    if not cramped or not is_settled:
+        return False
+    since = observed.memory.blocked_since or observed.now
+    plan.memory = replace(plan.memory, blocked_since=since)
+    if observed.now - since < PATIENCE_S:
+        return False
+
+    num_old, num_new = (sum(len(placed[name_of(lanes)]) for lanes in side) for side in (old, new))
+    if num_old > max(1, (num_old + num_new) // 2):
+        groups = {label_of(lanes, GROUP) for lanes in cramped}
+        candidates = [lanes for lanes in old if placed[name_of(lanes)]]
+        giver = name_of(max(candidates, key=lambda lanes: label_of(lanes, GROUP) in groups))
+        plan.resized[giver] = len(placed[giver]) - 1
+        return False
+    # If no new lane can even start, the old ones must go, and so the gateways must stop feeding them.
+    return num_new == 0

@@ -1,0 +1,96 @@
+"""What a plan is made from, and what it holds."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from draftline_operator.objects import Object, digest, name_of
+from draftline_operator.plan.nodes import Nodes
+from draftline_operator.spec import Spec
+from draftline_proto.v1.status_pb2 import QueueStatus
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The operator's own, which the chart gives it."""
+
+    image: str
+    image_pull_policy: str = "IfNotPresent"
+    image_pull_secrets: tuple[str, ...] = ()
+    redis_secret: str = "draftline-redis"
+    redis_checksum: str = ""
+    max_jobs: int = 2
+    job_priority_class: str = ""
+    node_type_labels: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What one plan leaves for the next. Losing it only makes the operator wait longer."""
+
+    demand: tuple[tuple[float, int], ...] = ()  # when each number of lanes was last needed, the highest first
+    blocked_since: float | None = None  # of a rollout that has no room
+
+
+@dataclass(frozen=True)
+class Observed:
+    """One model, and the objects that belong to it."""
+
+    model: Object
+    settings: Settings
+    nodes: Nodes
+    now: float
+    deployments: list[Object] = field(default_factory=list)
+    pods: list[Object] = field(default_factory=list)
+    jobs: list[Object] = field(default_factory=list)
+    tables: list[Object] = field(default_factory=list)
+    queue: QueueStatus | None = None
+    redis_error: str = ""  # set once Redis has been away for a while
+    write_error: str = ""  # why the API server refused part of the last plan
+    num_free_jobs: int = 0
+    memory: Memory = Memory()
+
+    @cached_property
+    def spec(self) -> Spec:
+        return Spec.model_validate(self.model["spec"])
+
+    @property
+    def name(self) -> str:
+        return name_of(self.model)
+
+
+@dataclass(frozen=True)
+class Revision:
+    """The weights to serve. Gateways and lanes meet only within one."""
+
+    target: str
+    commit: str  # empty for a folder
+    is_dummy: bool
+
+    @property
+    def id(self) -> str:
+        return digest(self.target, self.commit, self.is_dummy)[:6]
+
+
+@dataclass(frozen=True)
+class Event:
+    reason: str
+    message: str
+    is_warning: bool = False
+
+
+@dataclass
+class Plan:
+    objects: list[Object] = field(default_factory=list)  # to apply, in this order
+    new_jobs: list[Object] = field(default_factory=list)  # a Job is never changed, only replaced
+    obsolete: list[Object] = field(default_factory=list)  # to delete
+    resized: dict[str, int] = field(default_factory=dict)  # Deployments of an old revision, and their new sizes
+    table_statuses: dict[str, Object] = field(default_factory=dict)
+    status: Object = field(default_factory=dict)
+    replicas: int | None = None  # to write to /scale
+    events: list[Event] = field(default_factory=list)  # to record once the status is written
+    memory: Memory = Memory()
+
+
+def queue_name(model: Object) -> str:
+    """With the namespace, because several may share a Redis."""
+    return f"{model['metadata']['namespace']}/{name_of(model)}"

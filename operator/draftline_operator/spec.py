@@ -1,0 +1,113 @@
+"""A SpeculativeModel's spec, typed. The CRD has checked it and filled in its defaults, so neither is repeated here."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+from pydantic.alias_generators import to_camel
+
+from draftline_operator.objects import Object
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(frozen=True, alias_generator=to_camel)
+
+
+class SecretKey(_Fields):
+    name: str
+    key: str
+
+
+class Volume(_Fields):
+    claim_name: str
+    sub_path: str = ""
+    read_only: bool
+
+
+class Placement(_Fields):
+    resources: Object = {}
+    node_selector: dict[str, str] = {}
+    tolerations: list[Object] = []
+    affinity: Object = {}
+    runtime_class_name: str = ""
+    priority_class_name: str = ""
+
+
+class Worker(Placement):
+    """What holds a model: a verifier or a drafter."""
+
+    gpus: int
+    gpu_resource: str
+    max_num_seqs: int | None = None
+    kv_cache_tokens: int | None = None
+
+
+class Group(Worker):
+    name: str
+    min_replicas: int
+    max_replicas: int | None = None
+    target_requests: int
+    engine_args: dict[str, Any] = {}
+
+
+class Drafters(Worker):
+    lanes_per_drafter: int
+    max_replicas: int | None = None
+
+
+class Gateway(Placement):
+    replicas: int
+    service_type: str
+    service_annotations: dict[str, str] = {}
+    tls_secret_name: str = ""
+
+
+class Autoscaling(_Fields):
+    enabled: bool
+    scale_down_seconds: int
+
+
+class Profiling(_Fields):
+    enabled: bool
+    timeout_seconds: int
+    drift_seconds: int
+
+
+class Spec(_Fields):
+    target: str
+    revision: str = ""
+    drafts: list[str]
+    served_model_name: str = ""
+    policy: str
+    max_step_slowdown: float | None = None
+    engine: str
+    engine_args: dict[str, Any] = {}
+    dtype: str = ""
+    load_format: str = ""
+    max_model_len: int | None = None
+
+    model_volume: Volume | None = None
+    hub_token_secret: SecretKey | None = None
+    api_key_secret: SecretKey | None = None
+    otlp_endpoint: str = ""
+    image: str = ""
+    env: list[Object] = []
+    pod_labels: dict[str, str] = {}
+    pod_annotations: dict[str, str] = {}
+    startup_seconds: int
+    drain_seconds: int
+
+    replicas: int
+    autoscaling: Autoscaling
+    lanes: list[Group]
+    drafters: Drafters
+    gateway: Gateway
+    profiling: Profiling
+
+    @property
+    def is_folder(self) -> bool:
+        return self.target.startswith("/")
+
+    @property
+    def has_drafter_pool(self) -> bool:
+        """Of the drafters that run in the verifier, only `mtp` can be told by its name."""
+        return self.drafters.max_replicas != 0 and set(self.drafts) != {"mtp"}
