@@ -10,6 +10,7 @@ import torch
 from draftline import rpc
 from draftline.cli import wiring, workers
 from draftline.cli.gateway import open_gateway
+from draftline.cli.monitoring import observe_lane
 from draftline.cli.settings import Settings
 from draftline.client import AsyncClient
 from draftline.costs.predict import VerifyCosts
@@ -18,6 +19,7 @@ from draftline.drafter.service import DrafterService
 from draftline.gateway.tokenizer import Tokenizer
 from draftline.scheduler.queue.memory import MemoryQueue
 from draftline.selector.policy import Policy
+from draftline.telemetry.prometheus import new_registry
 from draftline.verifier.service import VerifierService
 from draftline_kernels.paging import BLOCK_TOKENS
 from tests.support import tables
@@ -67,7 +69,7 @@ class Stack:
 
 @contextlib.asynccontextmanager
 async def open_stack(
-    model, *drafts, policy="adaptive", dtype="float64", queue=None, observer=None, registry=None, **options
+    model, *drafts, policy="adaptive", dtype="float64", queue=None, observer=None, **options
 ):
     settings = Settings(model=model, policy=Policy.parse(policy), dtype=dtype, grpc_port=0, **options)
     target = workers.find_model(model)
@@ -78,14 +80,18 @@ async def open_stack(
     drafter = SpiedLink(DrafterService([(family, draft_json) for family in families], target.revision))
     selector = SpiedLink(wiring.build_selector(settings))
     queue = queue or MemoryQueue(wiring.queue_limits(settings))
+    registry = new_registry()
     try:
         async with (
-            wiring.open_lane(queue, verifier, selector, {"here": drafter}, settings, observer) as lane,
-            open_gateway(target, Tokenizer(target), queue, settings, registry) as address,
-            AsyncClient(address) as client,
+            observe_lane(settings, registry) as usual,
+            wiring.open_lane(queue, verifier, selector, {"here": drafter}, settings, observer or usual) as lane,
         ):
             await lane.is_ready.wait()
-            yield Stack(address, client, lane, queue, engine, families, verifier, drafter, selector)
+            async with (
+                open_gateway(target, Tokenizer(target), queue, settings, registry) as address,
+                AsyncClient(address) as client,
+            ):
+                yield Stack(address, client, lane, queue, engine, families, verifier, drafter, selector)
     except ExceptionGroup as group:
         while isinstance(group, ExceptionGroup):
             group = group.exceptions[0]

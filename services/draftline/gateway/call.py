@@ -15,7 +15,13 @@ from draftline_proto.v1.queue_pb2 import QueuedRequest
 # Any other id is replaced, since it goes into headers and logs.
 _PLAIN_ID = re.compile(r"[\w.:=/+-]{1,128}", re.ASCII)
 
+FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL")  # the codes that aren't the client's doing
+
 Operation = Literal["chat", "text_completion"]
+
+
+def client_left() -> DraftlineError:
+    return DraftlineError("The client has left.", "CANCELLED")
 
 
 @dataclass(slots=True)
@@ -55,6 +61,11 @@ class Call:
     def __post_init__(self) -> None:
         given = self.headers.get("x-request-id", "")
         self.id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
+
+    @property
+    def first_choices(self) -> list[Generation]:
+        """One for each prompt, which counts once however many choices it has."""
+        return [each for each in self.generations if each.number == 0]
 
     def interrupt(self, error: DraftlineError) -> None:
         """Makes it fail with this error, wherever it waits."""

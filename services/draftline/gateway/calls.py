@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 
 from draftline.errors import DraftlineError
-from draftline.gateway.call import Call
+from draftline.gateway.call import FAULTS, Call
 from draftline.gateway.limits import Limits
 from draftline.gateway.metrics import GatewayMetrics
 from draftline.gateway.tracing import CallTracer
@@ -42,7 +42,7 @@ class Calls:
 
         Every failure comes out as a DraftlineError.
         """
-        code, span = "CANCELLED", None
+        code, cause, span = "CANCELLED", "", None
         try:
             self.authenticate(call.headers)
             span = self._tracer.start(call)
@@ -52,14 +52,14 @@ class Calls:
             code = "OK"
         except Exception as raised:
             error = self._explain(call, raised)
-            code = error.code
+            code, cause = error.code, str(error)
             raise error from None
         finally:
             call.deadline = None
             self._open.discard(call)
             self._metrics.call_ended(call, code)
             self._tracer.end(span, call, code)
-            _log_end(call, code)
+            _log_end(call, code, cause)
 
     def interrupt_all(self, error: DraftlineError) -> None:
         for call in self._open:
@@ -76,13 +76,13 @@ class Calls:
         return DraftlineError(f"The gateway failed. Its log has the cause, under request {call.id}.", "INTERNAL")
 
 
-def _log_end(call: Call, code: str) -> None:
-    """With the code and not the message, which may quote the request."""
-    level = logging.WARNING if code == "INTERNAL" else logging.INFO
+def _log_end(call: Call, code: str, cause: str) -> None:
+    """Only a fault of the server's comes with its cause, since that of a refusal may quote the request."""
+    level, cause = (logging.WARNING, f". {cause}") if code in FAULTS else (logging.INFO, "")
     if not log.isEnabledFor(level):
         return
     elapsed_s = time.monotonic() - call.started_at
-    num_prompt = sum(each.usage.num_prompt_tokens for each in call.generations)
+    num_prompt = sum(each.usage.num_prompt_tokens for each in call.first_choices)
     num_output = sum(each.usage.num_output_tokens for each in call.generations)
     fields = request_fields(
         call.id,
@@ -93,5 +93,5 @@ def _log_end(call: Call, code: str) -> None:
         num_prompt_tokens=num_prompt,
         num_output_tokens=num_output,
     )
-    message = "Request %s: %s after %.2f s, %d tokens in and %d out"
-    log.log(level, message, call.id, code, elapsed_s, num_prompt, num_output, extra=fields)
+    message = "Request %s: %s after %.2f s, %d tokens in and %d out%s"
+    log.log(level, message, call.id, code, elapsed_s, num_prompt, num_output, cause, extra=fields)

@@ -47,9 +47,6 @@ class Gateway:
     async def prepare(self, call: Call, request: GenerateRequest, num_choices: int = 1) -> list[Generation]:
         """Refuses a bad request, and starts nothing. Each choice has the seed after that of the one before."""
         self.check_model(request.model)
-        if request.drafter not in ("", "off", *self.health.drafters) and self.health.drafters:
-            names = ", ".join(map(repr, sorted({*self.health.drafters, "off"})))
-            raise FieldError("drafter", f"drafter is {request.drafter[:200]!r}. Use one of {names}.")
         first = await asyncio.wrap_future(
             self._tokenizing.submit(validation.prepare, request, self.tokenizer, self.model.max_model_len, self.limits)
         )

@@ -10,7 +10,7 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection
 
 from draftline.errors import DraftlineError
-from draftline.gateway.call import Call, Generation
+from draftline.gateway.call import Call, Generation, client_left
 from draftline.gateway.calls import Calls
 from draftline.gateway.generation import Gateway
 from draftline.transport import FROM_GATEWAY, RETRY_PUSHBACK
@@ -43,7 +43,7 @@ class GenerationService(generation_pb2_grpc.GenerationServicer):
                 try:
                     await context.write(response)
                 except grpc.aio.InternalError:
-                    raise DraftlineError("The client has left.", "CANCELLED") from None
+                    raise client_left() from None
 
     async def GetModel(self, request: generation_pb2.GetModelRequest, context: Any) -> Model:
         async with _reporting(context):

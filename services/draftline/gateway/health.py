@@ -21,24 +21,21 @@ class Health:
         self._queue = queue
         self.status = QueueStatus()  # empty while the queue is away
         self.is_queue_away = False
-        self.drafters: set[str] = set()  # all that a lane has ever named: losing one mustn't fail requests
 
     @property
     def problem(self) -> str | None:
         if self.is_queue_away:
             return _NO_QUEUE
         can_serve = any(lane.state in (LANE_STATE_SERVING, LANE_STATE_DRAINING) for lane in self.status.lanes)
-        return None if can_serve or not self.status.lanes else _NO_LANE
+        return None if can_serve else _NO_LANE
 
     async def refresh(self) -> QueueStatus:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                await self._queue.keep_alive([])
-                self.is_queue_away = False
+                self.status, self.is_queue_away = await self._queue.status(), False
         except (DraftlineError, TimeoutError) as error:
             self.status, self.is_queue_away = QueueStatus(), True
             raise DraftlineError(str(error) or _NO_QUEUE, "UNAVAILABLE") from None
-        self.drafters.update(name for lane in self.status.lanes for name in lane.drafters)
         return self.status
 
     async def check(self) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from draftline.gateway.call import Call, Generation
+from draftline.gateway.call import FAULTS, Call, Generation
 from draftline.gateway.health import Health
 from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING
 
@@ -20,7 +20,6 @@ _LENGTHS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 _OUTCOMES = ("stop", "length", "abort", "error")
 # Series begin at zero, or rate() would miss the first of each.
 _CODES = ("OK", "CANCELLED", "INVALID_ARGUMENT", "UNAUTHENTICATED", "NOT_FOUND", "RESOURCE_EXHAUSTED")
-_FAULTS = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL")
 
 
 class GatewayMetrics:
@@ -62,7 +61,7 @@ class GatewayMetrics:
         outcomes = family("vllm:request_success", "Requests that have ended.", "finished_reason")
         self._outcomes = {name: outcomes.labels(**labels, finished_reason=name) for name in _OUTCOMES}
         self._calls = family("draftline_calls", "Calls for generation, by their gRPC status.", "protocol", "code")
-        for code in (*_CODES, *_FAULTS):
+        for code in (*_CODES, *FAULTS):
             for protocol in ("grpc", "http"):
                 self._calls.labels(**labels, protocol=protocol, code=code)
 

@@ -46,9 +46,9 @@ class CallTracer:
         if failure:
             span.set_status(StatusCode.ERROR)  # with no message, which may quote the request
         if call.generations:
-            span.set_attributes(_request_attributes(call.generations) | _result_attributes(call.generations))
+            span.set_attributes(_request_attributes(call.generations) | _result_attributes(call))
         if call.keeps_text:
-            span.set_attributes(_text_attributes(call.generations))
+            span.set_attributes(_text_attributes(call))
         for generation in call.generations:
             self._add_queue_span(span, generation)
         span.end()
@@ -99,10 +99,10 @@ def _request_attributes(generations: list[Generation]) -> dict[str, Any]:
     return {f"gen_ai.request.{name}": given[name] for name in names if name in given}
 
 
-def _result_attributes(generations: list[Generation]) -> dict[str, Any]:
-    usages, prompts = [each.usage for each in generations], [each.usage for each in _one_for_each_prompt(generations)]
+def _result_attributes(call: Call) -> dict[str, Any]:
+    usages, prompts = [each.usage for each in call.generations], [each.usage for each in call.first_choices]
     return {
-        "gen_ai.response.finish_reasons": [each.outcome for each in generations],
+        "gen_ai.response.finish_reasons": [each.outcome for each in call.generations],
         "gen_ai.usage.input_tokens": sum(usage.num_prompt_tokens for usage in prompts),
         "gen_ai.usage.cache_read.input_tokens": sum(usage.num_cached_tokens for usage in prompts),
         "gen_ai.usage.output_tokens": sum(usage.num_output_tokens for usage in usages),
@@ -112,19 +112,15 @@ def _result_attributes(generations: list[Generation]) -> dict[str, Any]:
     }
 
 
-def _text_attributes(generations: list[Generation]) -> dict[str, str]:
+def _text_attributes(call: Call) -> dict[str, str]:
     def message(role: str, text: str) -> dict[str, Any]:
         return {"role": role, "parts": [{"type": "text", "content": text}]}
 
     inputs = []
-    for request in (each.request for each in _one_for_each_prompt(generations)):
+    for request in (each.request for each in call.first_choices):
         inputs += [message(each.role, each.content) for each in request.chat.messages]
         inputs += [message("user", request.prompt)] * bool(request.prompt)
     outputs = [
-        message("assistant", "".join(each.texts or ())) | {"finish_reason": each.outcome} for each in generations
+        message("assistant", "".join(each.texts or ())) | {"finish_reason": each.outcome} for each in call.generations
     ]
     return {"gen_ai.input.messages": json.dumps(inputs), "gen_ai.output.messages": json.dumps(outputs)}
-
-
-def _one_for_each_prompt(generations: list[Generation]) -> list[Generation]:
-    return [each for each in generations if each.number == 0]

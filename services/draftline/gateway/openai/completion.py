@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from draftline.errors import DraftlineError
-from draftline.gateway.call import Call, Operation
+from draftline.gateway.call import Call, Operation, client_left
 from draftline.gateway.calls import Calls
 from draftline.gateway.generation import Gateway
 from draftline.gateway.openai import wire
@@ -65,7 +65,7 @@ class Completion(Response):
     async def _watch_client(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        raise wire.client_left()
+        raise client_left()
 
     async def _answer(self, raw: bytes) -> Response | None:
         """None if it was streamed."""

@@ -79,7 +79,7 @@ def add_routes(app: FastAPI, gateway: Gateway, calls: Calls, defaults: Sampling,
                 calls.authenticate(request.headers)
             except DraftlineError as refusal:
                 return wire.error_response(refusal)
-        advice = f"Use {headers['Allow']}." if "Allow" in headers else "The OpenAI routes begin with /v1."
+        advice = f"Use {headers['Allow']}." if "Allow" in headers else "Use /v1/completions or /v1/chat/completions."
         missing = DraftlineError(f"{request.method[:20]} {path[:200]!r} is not served. {advice}", "NOT_FOUND")
         response = wire.error_response(missing, error.status_code)
         response.headers.update(headers)

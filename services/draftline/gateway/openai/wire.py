@@ -8,6 +8,7 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from draftline.errors import DraftlineError
+from draftline.gateway.call import client_left
 from draftline.gateway.limits import Limits
 
 _ERRORS = {
@@ -23,10 +24,6 @@ _ERRORS = {
 
 class TooLarge(DraftlineError):
     """Not a 429, which clients would try again."""
-
-
-def client_left() -> DraftlineError:
-    return DraftlineError("The client has left.", "CANCELLED")
 
 
 async def read_body(request: Request, limits: Limits) -> bytes:
