@@ -6,6 +6,7 @@ import resource
 import socket
 import ssl
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -14,6 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from draftline.transport import bind, join_address
 
 _KEEP_ALIVE_S = 620  # longer than clients and load balancers keep a connection, so that they are the ones to close it
+_CLOSE_S = 0.5
 
 
 class _Uvicorn(uvicorn.Server):
@@ -55,12 +57,18 @@ class HttpServer:
     async def stop(self, grace_s: float) -> None:
         """Takes no more requests. Those that are open have this long."""
         self._uvicorn.should_exit = True
+        state: Any = self._uvicorn.server_state
         try:
-            await asyncio.wait([self._serving], timeout=grace_s)
+            # Not for as long as there are connections: over TLS, an idle one stays until its client looks at it.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(grace_s):
+                    while state.tasks or any(each.flow.write_paused for each in state.connections):
+                        await asyncio.sleep(0.05)
+            await asyncio.wait([self._serving], timeout=_CLOSE_S)
         finally:
-            for connection in list(self._uvicorn.server_state.connections):
+            for connection in list(state.connections):
                 connection.transport.abort()
-        await asyncio.wait([self._serving], timeout=1)
+        await asyncio.wait([self._serving], timeout=_CLOSE_S)
 
 
 def _protocol(max_stall_s: float) -> type[asyncio.Protocol]:

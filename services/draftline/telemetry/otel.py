@@ -1,4 +1,4 @@
-"""OpenTelemetry, as the standard variables ask for it. Without them the SDK isn't even imported."""
+"""OpenTelemetry, as the standard variables ask for it. Without them there is no tracer, and no cost."""
 
 import asyncio
 import contextlib
