@@ -30,6 +30,7 @@ test: .venv/.installed-dev programs
 	$(BIN)/pytest -m "not slow"
 
 test-all: .venv/.installed-dev programs
+	scripts/install-clients
 	$(BIN)/pytest
 
 test-cluster: install cluster-programs

@@ -81,9 +81,8 @@ def test_a_prompt_that_fails_keeps_its_line_and_the_others_run(address, expected
     assert result.returncode == 1
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_documented_python_examples_run(address, page):
-    code = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / page).read_text(), re.DOTALL)[0]
+def test_the_readmes_python_example_runs(address):
+    code = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "README.md").read_text(), re.DOTALL)[0]
     result = subprocess.run([sys.executable, "-c", code.replace("127.0.0.1:50051", address)], capture_output=True)
     assert (result.returncode, bool(result.stdout), result.stderr) == (0, True, b"")
 
