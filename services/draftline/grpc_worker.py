@@ -12,7 +12,7 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from draftline.errors import DraftlineError
 from draftline.rpc import METHODS, Method
@@ -20,6 +20,18 @@ from draftline.transport import SERVER_OPTIONS, check_port, join_address
 
 _MAX_STREAMS = 1024  # each holds a thread, and a lane opens up to four
 _QUIET_S = 1.5  # longer than a lane takes between two steps
+HUNG_S = 300.0  # far longer than any step
+
+
+class _Health(health.HealthServicer):  # type: ignore[misc]  # it has no stubs
+    """A hung device leaves the process alive, and only a failed check gets it restarted."""
+
+    busy_since = math.inf
+
+    def Check(self, request: Any, context: grpc.ServicerContext) -> Any:
+        if time.monotonic() - self.busy_since > HUNG_S:
+            return health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.NOT_SERVING)
+        return super().Check(request, context)
 
 
 class WorkerServer:
@@ -30,7 +42,7 @@ class WorkerServer:
         self._executor = executor
         self._turn = threading.Lock()
         self._stepped_at = -math.inf
-        self._health = health.HealthServicer()
+        self._health = _Health()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         for service, handler in handlers.items():
             bound = {name: each for method in METHODS[service] for name, each in self._bind(method, handler).items()}
@@ -41,6 +53,7 @@ class WorkerServer:
             with self._turn:
                 if not context.is_active():  # its caller gave up while it waited
                     context.abort(grpc.StatusCode.CANCELLED, "")
+                self._health.busy_since = time.monotonic()
                 try:
                     if self._executor:
                         return self._executor.submit(method.invoke, handler, request).result()
@@ -48,6 +61,7 @@ class WorkerServer:
                 except DraftlineError as error:
                     context.abort(grpc.StatusCode[error.code], str(error))
                 finally:
+                    self._health.busy_since = math.inf
                     if method.has_stream:
                         self._stepped_at = time.monotonic()
 
