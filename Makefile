@@ -26,10 +26,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: .venv/.installed-dev programs
+test: .venv/.installed-dev .tools/makers/.installed programs
 	$(BIN)/pytest -m "not slow"
 
-test-all: .venv/.installed-dev programs
+test-all: .venv/.installed-dev .tools/makers/.installed programs
 	scripts/install-clients
 	$(BIN)/pytest
 
@@ -64,3 +64,8 @@ $(BIN)/python:
 .venv/.installed-dev: $(BUILD_INPUTS) | $(BIN)/python
 	$(PIP_INSTALL) --editable ".[dev]"
 	@touch .venv/.installed $@
+
+.tools/makers/.installed: tests/support/makers/requirements.txt | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	@touch $@

@@ -10,16 +10,18 @@ from typing import Any
 from draftline.errors import DraftlineError, brief
 
 _MIN_CONTEXT = 8
-_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "mask_embedding.pt"]
 _WEIGHT_FILES = ["model*.safetensors"]
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
+_PICKLED_WEIGHTS = "pytorch_model.bin"
+_CONFIG_CLASSES = {"mimo": "qwen2"}  # transformers has none of that name
 _INDEX = "model.safetensors.index.json"
 _FINGERPRINT_SAMPLES = 64
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Code that comes with a checkpoint is never run, and nothing is unpickled."""
+    """Code that comes with a checkpoint is never run."""
 
     name: str
     folder: Path
@@ -51,7 +53,7 @@ class Checkpoint:
 
     def _fingerprint(self) -> str:
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in sorted(self.folder.glob(_WEIGHT_FILES[0])):
+        for path in sorted(self.folder.glob(_WEIGHT_FILES[0])) or [self.folder / _PICKLED_WEIGHTS]:
             if path.is_file():
                 size = path.stat().st_size
                 with path.open("rb") as file:
@@ -78,7 +80,8 @@ class Checkpoint:
 
         settings = self.read_json("config.json")
         try:
-            return CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+            kind = _CONFIG_CLASSES.get(settings["model_type"], settings["model_type"])
+            return CONFIG_MAPPING[kind].from_dict(settings | {"model_type": kind})
         except Exception as error:  # its validators raise many kinds
             raise self.broken("config.json", error) from error
 
@@ -127,6 +130,13 @@ class Checkpoint:
                     "format, or --load-format dummy for random weights."
                 )
         return paths
+
+    def pickled_weights(self) -> Path | None:
+        """For drafters that were published without safetensors. Downloads the file if need be."""
+        if self.hub_commit:
+            _download(self.name, self.hub_commit, [_PICKLED_WEIGHTS])
+        path = self.folder / _PICKLED_WEIGHTS
+        return path if path.is_file() else None
 
     def broken(self, part: str, error: Exception) -> DraftlineError:
         return DraftlineError(f"Can't read {part} of {self.name!r}: {brief(error)}. Repair or download it again.")
