@@ -66,13 +66,15 @@ class LocalLink:
     """Calls a handler in this process. There are no deadlines: running code can't be abandoned."""
 
     def __init__(self, handler: object, executor: Executor | None = None) -> None:
+        """Several handlers are given as a dict, by service."""
         self._handler = handler
         self._executor = executor
 
     async def call(self, method: Method[Request, Response], request: Request, timeout_s: float) -> Response:
+        handler = self._handler[method.service] if isinstance(self._handler, dict) else self._handler
         if self._executor is None:
-            return method.invoke(self._handler, request)
-        return await asyncio.wrap_future(self._executor.submit(method.invoke, self._handler, request))
+            return method.invoke(handler, request)
+        return await asyncio.wrap_future(self._executor.submit(method.invoke, handler, request))
 
     async def close(self) -> None:
         pass

@@ -73,8 +73,9 @@ async def open_stack(
 ):
     settings = Settings(model=model, policy=Policy.parse(policy), dtype=dtype, grpc_port=0, **options)
     target = workers.find_model(model)
-    engine = workers.load_engine(target, settings)
-    families = [workers.load_family(target, d, settings) for d in workers.find_drafts(target, list(drafts)).values()]
+    found = workers.find_drafts(target, list(drafts))
+    engine, families = workers.load_target(target, found.attached, settings)
+    families += [workers.load_family(target, draft, settings) for draft in found.detached]  # all behind one link
     verifier = SpiedLink(VerifierService(engine, dump_tables([TABLE])))
     draft_json = dump_tables([tables.draft_table(2)])
     drafter = SpiedLink(DrafterService([(family, draft_json) for family in families], target.revision))

@@ -53,6 +53,7 @@ class DrafterSpec(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     COST_TABLE_JSON_FIELD_NUMBER: _builtins.int
     HARDWARE_ID_FIELD_NUMBER: _builtins.int
+    IS_BLOCK_DRAFTER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """As given to --draft."""
     max_depth: _builtins.int
@@ -62,6 +63,8 @@ class DrafterSpec(_message.Message):
     """The few points timed while warming up, in the cost-table format."""
     hardware_id: _builtins.str
     """As in VerifierInfo."""
+    is_block_drafter: _builtins.bool
+    """Whether it drafts all of `max_depth` in one pass."""
     @_builtins.property
     def identity(self) -> _worker_pb2.Identity: ...
     def __init__(
@@ -73,10 +76,11 @@ class DrafterSpec(_message.Message):
         max_model_len: _builtins.int = ...,
         cost_table_json: _builtins.str = ...,
         hardware_id: _builtins.str = ...,
+        is_block_drafter: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_table_json", b"cost_table_json", "hardware_id", b"hardware_id", "identity", b"identity", "max_depth", b"max_depth", "max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cost_table_json", b"cost_table_json", "hardware_id", b"hardware_id", "identity", b"identity", "is_block_drafter", b"is_block_drafter", "max_depth", b"max_depth", "max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

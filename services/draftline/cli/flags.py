@@ -89,7 +89,7 @@ FLAGS = {
     "kv_cache_tokens": Flag("N", "size of the KV cache (default: from free memory)", _COUNT),
     "kv_cache_share": Flag("X", "or this share of the memory that the weights leave", _number(float, 0.001, 1)),
     "no_prefix_cache": Flag("", "never reuse the KV blocks of an earlier request"),
-    "draft": Flag("SPEC", "suffix, or a draft model's hub name or folder; repeatable", is_repeatable=True),
+    "draft": Flag("SPEC", "suffix, mtp, or a drafter's hub name or folder; repeatable", is_repeatable=True),
     "policy": Flag("P", "adaptive, dcut, tile, fixed:N or off", Policy.parse),
     "policy_file": Flag("FILE", "take the policy from this file, and follow its changes", Path),
     "cost_tables": Flag("DIR", "folder of tables from `draftline profile` (default: time a few steps)", Path),

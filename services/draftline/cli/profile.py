@@ -18,6 +18,7 @@ from draftline.costs.table import Table, write_tables
 from draftline.drafter.family import Family
 from draftline.drafter.timer import FamilyTimer
 from draftline.errors import DraftlineError
+from draftline.verifier.engine import Engine
 from draftline.verifier.timer import EngineTimer
 
 log = logging.getLogger(__name__)
@@ -49,9 +50,9 @@ def _profile(settings: Settings) -> None:
     drafts = workers.find_drafts(target, settings.drafts_in_use)
     tables: list[Table] = []
     if settings.role != "drafter":
-        tables += _profile_verifier(target, settings)
+        tables += _profile_verifier(target, drafts, settings)
     if settings.role != "verifier":
-        tables += [_profile_family(workers.load_family(target, draft, settings)) for draft in drafts.values()]
+        tables += [_profile_family(workers.load_family(target, draft, settings)) for draft in drafts.detached]
     if not tables:
         raise DraftlineError("--role drafter has nothing to profile. Give --draft suffix or a draft model.")
 
@@ -61,16 +62,16 @@ def _profile(settings: Settings) -> None:
     print(f"Wrote {settings.out}" + (f" and {settings.plot}" if settings.plot else ""))
 
 
-def _profile_verifier(target: Checkpoint, settings: Settings) -> list[Table]:
-    engine = workers.load_engine(target, settings)
+def _profile_verifier(target: Checkpoint, drafts: workers.Drafts, settings: Settings) -> list[Table]:
+    engine, families = workers.load_target(target, drafts.attached, settings)
     table = profile_verifier(EngineTimer(engine), PROFILE, functools.partial(_progress, target.name))
     if not is_steady(table):
         log.warning("The timings vary widely. Profile again when nothing else is running.")
     attention = f"{table.attention_tile} rows" if table.attention_tile else "none found"
     print(f"One row: {table.points[0].ms:.1f} ms. Row tile: {table.row_tile} rows. Attention tile: {attention}.")
-    return [table]
+    return [table, *(_profile_family(family, engine) for family in families)]
 
 
-def _profile_family(family: Family) -> Table:
-    with FamilyTimer(family) as timer:
+def _profile_family(family: Family, engine: Engine | None = None) -> Table:
+    with FamilyTimer(family, engine) as timer:
         return profile_drafter(timer, PROFILE, functools.partial(_progress, family.spec().name))

@@ -49,9 +49,10 @@ def _if_threaded(compute: Executor, identities: Iterable[Identity]) -> Executor 
 @contextlib.asynccontextmanager
 async def _verifier(settings: Settings) -> AsyncIterator[str]:
     compute, target = ThreadPoolExecutor(1, "compute"), await asyncio.to_thread(workers.find_target, settings)
-    verifier = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, settings))
-    executor = _if_threaded(compute, [verifier.info(InfoRequest()).identity])
-    async with _worker(settings, {rpc.VERIFIER: verifier}, executor) as port:
+    drafts = await asyncio.to_thread(workers.find_drafts, target, settings.drafts_in_use)
+    handlers = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, drafts, settings))
+    executor = _if_threaded(compute, [rpc.VERIFIER_INFO.invoke(handlers[rpc.VERIFIER], InfoRequest()).identity])
+    async with _worker(settings, handlers, executor) as port:
         yield join_address(settings.host, port)
 
 

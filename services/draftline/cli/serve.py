@@ -50,7 +50,7 @@ async def _single_process(settings: Settings) -> AsyncIterator[str]:
         # OpenMP keeps a pool of threads for each thread that calls it, so all models share one caller.
         compute = ThreadPoolExecutor(1, "compute")
         stack.callback(compute.shutdown, wait=False)
-        verifier = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, settings))
+        verifier = await asyncio.wrap_future(compute.submit(workers.build_verifier, target, drafts, settings))
         drafter = await asyncio.wrap_future(compute.submit(workers.build_drafter, target, drafts, settings))
         links = LocalLink(verifier, compute), LocalLink(selector), {"this process": LocalLink(drafter, compute)}
         registry = new_registry()

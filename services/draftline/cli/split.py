@@ -29,8 +29,9 @@ _SECRETS = ("redis", "api_key")  # kept off command lines, which other users can
 @contextlib.asynccontextmanager
 async def split_server(settings: Settings) -> AsyncIterator[str]:
     redis_server = "" if settings.redis else _find_redis_server()
+    hub_commit, has_detached = await asyncio.to_thread(_check_inputs, settings)
     # Pinned, or a child that restarts after the hub's branch has moved would load another model.
-    settings = replace(settings, revision=await asyncio.to_thread(_check_inputs, settings))
+    settings = replace(settings, revision=hub_commit)
     children = Children()
     try:
         async with wiring.in_background(children.watch()):
@@ -42,7 +43,7 @@ async def split_server(settings: Settings) -> AsyncIterator[str]:
             inner = replace(settings, host=_LOOPBACK, grpc_port=0, port=None, draft=settings.drafts_in_use)
             lanes = [await _start_lane_workers(children, inner, number) for number in range(settings.lanes)]
             # It listens on loopback, so it isn't announced in a Redis that other machines may share.
-            drafter = [await _start_service(children, "drafter", replace(inner, redis=None))] if inner.draft else []
+            drafter = [await _start_service(children, "drafter", replace(inner, redis=None))] if has_detached else []
             # The gateway shows the lanes' series, so that there is one port to scrape, as without --split.
             lane_metrics = [join_address(_LOOPBACK, lane.port or 0) for _, lane in lanes]
             address, *_ = await asyncio.gather(
@@ -67,14 +68,17 @@ async def _start_lane_workers(children: Children, settings: Settings, number: in
     return of, replace(settings, selector=selector, verifier=verifier, port=check_port(_LOOPBACK, 0))
 
 
-def _check_inputs(settings: Settings) -> str | None:
-    """Mistakes that a late child would find only after the model has loaded. Returns the target's hub commit."""
+def _check_inputs(settings: Settings) -> tuple[str | None, bool]:
+    """Mistakes that a late child would find only after the model has loaded.
+
+    Returns the target's hub commit, and whether any drafter runs apart from the verifier.
+    """
     wiring.hide_torch()
     wiring.build_selector(settings)
     target = workers.find_target(settings)
-    workers.find_drafts(target, settings.drafts_in_use)
+    drafts = workers.find_drafts(target, settings.drafts_in_use)
     Tokenizer(target)
-    return target.hub_commit
+    return target.hub_commit, bool(drafts.detached)
 
 
 def _find_redis_server() -> str:

@@ -2,15 +2,17 @@
 
 import functools
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from draftline import rpc
 from draftline.checkpoint import Checkpoint
 from draftline.cli.settings import Settings
 from draftline.costs.cache import cached_table_json
 from draftline.costs.profiler import WARM_UP, profile_drafter, profile_verifier
 from draftline.costs.table import Table
 from draftline.drafter import suffix
+from draftline.drafter.attached.formats import MTP, Attached, read_attached, read_mtp
 from draftline.drafter.family import Family
 from draftline.drafter.service import DrafterService
 from draftline.drafter.timer import FamilyTimer
@@ -22,15 +24,20 @@ from draftline.verifier.service import VerifierService
 from draftline.verifier.timer import EngineTimer
 
 if TYPE_CHECKING:
-    from draftline.runtime.loading import LoadedModel
+    from draftline.runtime.loading import LoadOptions
 
 log = logging.getLogger(__name__)
 
 # Of the memory that is free once the weights are loaded. On a CPU, only the blocks in use are resident.
-_VERIFIER_MEMORY_SHARE = 0.6
 _DRAFTER_MEMORY_SHARE = 0.2
 
-DraftModels = dict[str, Checkpoint | None]  # by --draft; None is the suffix drafter
+
+@dataclass(frozen=True)
+class Drafts:
+    """The --draft list, sorted by where each runs."""
+
+    detached: list[Checkpoint | None]  # in a drafter's process; None is the suffix drafter
+    attached: list[Attached]  # in the verifier's
 
 
 def find_model(name: str, is_dummy: bool = False, revision: str | None = None) -> Checkpoint:
@@ -46,51 +53,68 @@ def find_target(settings: Settings) -> Checkpoint:
     return find_model(settings.model, settings.load_format == "dummy", settings.revision)
 
 
-def find_drafts(target: Checkpoint, specs: list[str]) -> DraftModels:
+def find_drafts(target: Checkpoint, specs: list[str]) -> Drafts:
     """Refuses a misfit before any weights are loaded."""
-    if "mtp" in specs:
-        raise DraftlineError("--draft mtp is not supported. Use suffix or a draft model.")
-    drafts = {spec: None if spec == suffix.NAME else find_model(spec, target.is_dummy) for spec in specs}
-    for draft in filter(None, drafts.values()):
-        shared_vocab_size(target, draft)
+    drafts = Drafts([], [])
+    for spec in specs:
+        if spec == suffix.NAME:
+            drafts.detached.append(None)
+        elif spec == MTP:
+            drafts.attached.append(read_mtp(target))
+        elif attached := read_attached(target, checkpoint := Checkpoint.find(spec, target.is_dummy)):
+            drafts.attached.append(attached)
+        else:
+            check_supported(checkpoint)
+            shared_vocab_size(target, checkpoint)
+            drafts.detached.append(checkpoint)
     return drafts
 
 
-def _load(checkpoint: Checkpoint, settings: Settings, memory_share: float, may_quantize: bool = False) -> "LoadedModel":
-    from draftline.runtime.loading import LoadOptions, load_model
+def _load_options(settings: Settings) -> "LoadOptions":
+    from draftline.runtime.loading import LoadOptions
 
-    options = LoadOptions(
+    return LoadOptions(
         device=settings.device,
         dtype=settings.dtype,
         max_model_len=settings.max_model_len,
         max_num_seqs=settings.max_num_seqs,
         kv_cache_tokens=settings.kv_cache_tokens,
         has_prefix_cache=not settings.no_prefix_cache,
-        may_quantize=may_quantize,
     )
-    return load_model(checkpoint, options, memory_share)
+
+
+def load_target(target: Checkpoint, attached: list[Attached], settings: Settings) -> tuple[Engine, list[Family]]:
+    """The engine and its attached drafters. Calls to them must run in turn."""
+    from draftline.drafter.attached.loading import load_with_drafters
+    from draftline.verifier.torch_engine import TorchEngine
+
+    loaded, features, families = load_with_drafters(target, attached, _load_options(settings), settings.kv_cache_share)
+    return TorchEngine(loaded, features), families
 
 
 def load_engine(target: Checkpoint, settings: Settings) -> Engine:
-    from draftline.verifier.torch_engine import TorchEngine
-
-    return TorchEngine(_load(target, settings, _VERIFIER_MEMORY_SHARE))
+    return load_target(target, [], settings)[0]
 
 
 def load_family(target: Checkpoint, draft: Checkpoint | None, settings: Settings) -> Family:
+    """A detached drafter."""
     if draft is None:
         return suffix.SuffixDrafter()
     from draftline.drafter.draft_model import DraftModel
+    from draftline.runtime.loading import load_model
 
-    max_model_len = min(draft.context_limit(None), target.context_limit(settings.max_model_len))
-    # A model that drafts for itself is a check of the machinery, in which every draft should be accepted.
-    may_quantize = draft.revision != target.revision
-    loaded = _load(draft, replace(settings, max_model_len=max_model_len), _DRAFTER_MEMORY_SHARE, may_quantize)
-    return DraftModel(loaded, shared_vocab_size(target, draft))
+    options = replace(
+        _load_options(settings),
+        max_model_len=min(draft.context_limit(None), target.context_limit(settings.max_model_len)),
+        # A model that drafts for itself is a check of the machinery, in which every draft should be accepted.
+        may_quantize=draft.revision != target.revision,
+    )
+    return DraftModel(load_model(draft, options, _DRAFTER_MEMORY_SHARE), shared_vocab_size(target, draft))
 
 
-def build_verifier(target: Checkpoint, settings: Settings) -> VerifierService:
-    engine = load_engine(target, settings)
+def build_verifier(target: Checkpoint, drafts: Drafts, settings: Settings) -> dict[str, object]:
+    """The handlers at a verifier's address, by service. Their calls must run in turn."""
+    engine, families = load_target(target, drafts.attached, settings)
     info = engine.info()
 
     def measure() -> Table:
@@ -98,16 +122,20 @@ def build_verifier(target: Checkpoint, settings: Settings) -> VerifierService:
         return profile_verifier(EngineTimer(engine), WARM_UP)
 
     max_length = min(info.max_model_len, info.kv_cache_tokens, WARM_UP.long_tokens)
-    return VerifierService(engine, cached_table_json("verify", info.identity, max_length, measure))
+    verifier = VerifierService(engine, cached_table_json("verify", info.identity, max_length, measure), bool(families))
+    drafter = DrafterService([_warmed_up(family, engine) for family in families], target.revision)
+    return {rpc.VERIFIER: verifier, rpc.DRAFTER: drafter}
 
 
-def build_drafter(target: Checkpoint, drafts: DraftModels, settings: Settings) -> DrafterService:
-    def warmed_up(family: Family) -> tuple[Family, str]:
-        spec = family.spec()
-        max_length = min(spec.max_model_len, WARM_UP.long_tokens)
-        with FamilyTimer(family) as timer:
-            measure = functools.partial(profile_drafter, timer, WARM_UP)
-            return family, cached_table_json("draft", spec.identity, max_length, measure)
-
-    families = [warmed_up(load_family(target, draft, settings)) for draft in drafts.values()]
+def build_drafter(target: Checkpoint, drafts: Drafts, settings: Settings) -> DrafterService:
+    """The service of the detached drafters, even if there are none."""
+    families = [_warmed_up(load_family(target, draft, settings)) for draft in drafts.detached]
     return DrafterService(families, target.revision)
+
+
+def _warmed_up(family: Family, engine: Engine | None = None) -> tuple[Family, str]:
+    spec = family.spec()
+    max_length = min(spec.max_model_len, WARM_UP.long_tokens)
+    with FamilyTimer(family, engine) as timer:
+        measure = functools.partial(profile_drafter, timer, WARM_UP)
+        return family, cached_table_json("draft", spec.identity, max_length, measure)

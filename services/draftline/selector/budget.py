@@ -71,11 +71,11 @@ def adaptive_budget(
     return best
 
 
-def dcut_budget(survivals: Floats, depths: Ints, step: Step, draft_ms: float) -> Ints:
+def dcut_budget(survivals: Floats, depths: Ints, step: Step, draft_ms: float, depth: int = DCUT_DEPTH) -> Ints:
     """The best of the paper's four shares of the rows."""
     ranking, count = Ranking.of(survivals, depths), len(depths)
     rates = ranking.worth_by_budget() / step.total_ms(ranking.ms_by_budget(step), draft_ms)
-    budgets = [max(0, math.ceil(share * count * (DCUT_DEPTH + 1)) - count) for share in _DCUT_SHARES]
+    budgets = [max(0, math.ceil(share * count * (depth + 1)) - count) for share in _DCUT_SHARES]
     return ranking.kept(max((min(budget, len(ranking)) for budget in budgets), key=lambda budget: rates[budget]))
 
 

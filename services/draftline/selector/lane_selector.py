@@ -125,7 +125,7 @@ class LaneSelector:
             nudge = self._nudge * (1 + count // 4)
             return adaptive_budget(survivals, depths, step, draft_ms, self._max_slowdown, nudge), sources
         if self.policy.name == "dcut":
-            return dcut_budget(survivals, depths, step, draft_ms), sources
+            return dcut_budget(survivals, depths, step, draft_ms, self._even_depth(count)), sources
         return np.minimum(depths, self._even_depth(count)), sources  # the batch may have grown since the plan
 
     def plan(self, request: PlanRequest) -> PlanResponse:
@@ -217,4 +217,7 @@ class LaneSelector:
         """The depth that every policy but `adaptive` gives all sequences alike."""
         if self.policy.name == "tile":
             return tile_depth(num_sequences, self._costs.table)
-        return DCUT_DEPTH if self.policy.name == "dcut" else self.policy.depth
+        if self.policy.name == "dcut":
+            specs = [drafter.spec for drafter in self._drafters.values()]
+            return max((spec.max_depth if spec.is_block_drafter else DCUT_DEPTH for spec in specs), default=DCUT_DEPTH)
+        return self.policy.depth

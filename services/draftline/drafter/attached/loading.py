@@ -68,6 +68,6 @@ def _attach(
         return KvCache(network.architecture, network.backend, target.cache.num_tokens + more_tokens, max_idle_tokens=0)
 
     if isinstance(network, DFlashNetwork):
-        spec.max_depth = min(MAX_DEPTH, network.max_depth)
+        spec.max_depth, spec.is_block_drafter = min(MAX_DEPTH, network.max_depth), True
         return features, DFlashDrafter(spec, private_cache(network.block_size), features, network)
     return features, ChainDrafter(spec, private_cache(MAX_DEPTH), features, network)
