@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import secrets
 import struct
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import AsyncIterator, Sequence
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
@@ -29,8 +30,9 @@ from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus, QueueS
 
 FORMAT_VERSION = 1
 
-_SOCKET_TIMEOUT_S = 3.0
-_MAX_BLOCK_S = 1.0  # less than the socket waits, or an idle queue would look like a dead one
+_TIMEOUT_S = 3.0
+_NUM_CONNECTIONS = 8
+_MAX_BLOCK_S = 1.0  # less than the deadline, or an idle queue would look like a dead one
 _DEFER_S = 0.02  # before a lane looks again at requests that it left to a less loaded one
 _COMMIT_HEAD = struct.Struct("<BBIIIB")
 
@@ -47,44 +49,56 @@ class RedisQueue:
         self._has_left_some = False
         self._replies = f"{self._prefix}replies:{secrets.token_hex(8)}"
         self._last_read: bytes | str = "0-0"
+        self._turns = asyncio.Semaphore(_NUM_CONNECTIONS)
+        self._failed_at = 0.0
         options = {
-            "socket_timeout": _SOCKET_TIMEOUT_S,
-            "socket_connect_timeout": _SOCKET_TIMEOUT_S,
+            "socket_timeout": None,  # redis-py's own deadline can swallow a cancellation, so `_reaching` has one
             "retry": Retry(NoBackoff(), 1),  # for a connection gone stale; longer outages are the callers' to handle
             "protocol": 2,
+            "max_connections": _NUM_CONNECTIONS,
         }
         try:
             parts = urlsplit(url)
             self._place = parts.path if parts.scheme == "unix" else f"{parts.hostname}:{parts.port or 6379}"
             # Blocking reads have a pool of their own, so that they never starve the writes.
             self._writer, self._reader = (
-                Redis.from_pool(BlockingConnectionPool.from_url(url, max_connections=8, **options)) for _ in range(2)
+                Redis.from_pool(BlockingConnectionPool.from_url(url, **options)) for _ in range(2)
             )
         except ValueError:
             # The library's message could quote the password.
             raise DraftlineError("--redis is not a Redis URL. Write it as redis://[:PASSWORD@]HOST:PORT.") from None
         self._script = self._writer.register_script(files(__package__).joinpath("scripts.lua").read_bytes())
 
-    @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    @contextlib.asynccontextmanager
+    async def _reaching(self) -> AsyncIterator[None]:
+        task = asyncio.current_task()
+        assert task
+        num_cancellations = task.cancelling()
         try:
-            yield
+            async with asyncio.timeout(_TIMEOUT_S):
+                yield
         except (RedisError, OSError) as error:
-            raise DraftlineError(
-                f"Can't use Redis at {self._place}: {brief(error)}. Check that it runs, and --redis.",
-                "UNAVAILABLE",
-            ) from error
+            self._failed_at = time.monotonic()
+            cause = f"no answer within {_TIMEOUT_S:g} s" if type(error) is TimeoutError else brief(error)
+            raise self._away(cause) from error
+        if task.cancelling() > num_cancellations:  # the URL may bring redis-py's deadline back
+            raise asyncio.CancelledError
+
+    def _away(self, cause: str) -> DraftlineError:
+        message = f"Can't use Redis at {self._place}: {cause}. Check that it runs, and --redis."
+        return DraftlineError(message, "UNAVAILABLE")
 
     async def _run(self, operation: str, *args: str | bytes | float) -> Any:
-        times_ms = int(self.limits.lease_s * 1000), int(self.limits.expiry_s * 1000)
-        with self._reaching():
-            return await self._script(
-                [f"{self._prefix}waiting"], [operation, self._name, self._prefix, *times_ms, *args]
-            )
+        times_ms, asked_at = (int(self.limits.lease_s * 1000), int(self.limits.expiry_s * 1000)), time.monotonic()
+        async with self._turns:  # outside the deadline, since a burst's wait for a connection is no outage
+            if self._failed_at > asked_at:  # or each of thousands would wait out a deadline of its own
+                raise self._away("it doesn't answer")
+            async with self._reaching():
+                return await self._script([self._name], [operation, self._name, self._prefix, *times_ms, *args])
 
     async def _wait_for(self, stream: str, after: bytes | str, count: int, wait_s: float) -> list[Any]:
         block_ms = max(1, int(min(wait_s, _MAX_BLOCK_S) * 1000))
-        with self._reaching():
+        async with self._reaching():
             found: Any = await self._reader.xread({stream: after}, count=count, block=block_ms)
         return list(found[0][1]) if found else []
 
