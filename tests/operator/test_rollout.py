@@ -41,14 +41,14 @@ def test_a_branch_is_resolved_once_and_every_pod_gets_the_commit():
 
 
 def test_a_target_that_cannot_be_found_says_why_and_the_old_one_serves_on():
-    world = serving(1)
-    before = str(world.all("Deployment"))
+    world = serving(1).finish_all()
+    before = str(world.all("Deployment") + world.all("ConfigMap"))
 
     world.change(target="org/typo", revision=None)
     ended = {"exitCode": 1, "message": "draftline: error: Model 'org/typo' is not on the hub."}
     status = {"name": "resolver", "restartCount": 3, "lastState": {"terminated": ended}}
     world.add_pod(world.one("Job", "resolver"), containerStatuses=[status])
-    assert str(world.settle().all("Deployment")) == before
+    assert str(world.settle().all("Deployment") + world.all("ConfigMap")) == before
     assert (world.state("Ready"), world.state("Stalled")) == (("True", "Serving"), ("True", "Crashing"))
     assert world.condition("Stalled")["message"].endswith("failed: Model 'org/typo' is not on the hub.")
 

@@ -44,6 +44,13 @@ def test_a_restarted_operator_waits_a_window_before_it_scales_down():
     assert under_load(world, 0, 2) == {"default": 1}
 
 
+def test_a_restart_of_the_operator_writes_nothing():
+    world = World().run_all()
+    before, world.queue = world.num_writes, None
+
+    assert world.settle(5).num_writes == before
+
+
 def test_a_lowered_ceiling_holds_at_once():
     world = World(lanes=[{"maxReplicas": 9}], replicas=4)
 

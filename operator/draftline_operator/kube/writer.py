@@ -203,4 +203,4 @@ def _contains(live: Any, wanted: Any) -> bool:
         return isinstance(live, dict) and all(_contains(live.get(key), wanted[key]) for key in fields)
     if isinstance(wanted, list):
         return isinstance(live, list) and len(live) == len(wanted) and all(map(_contains, live, wanted))
-    return bool(live == wanted)
+    return live in (wanted, str(wanted))  # as for `cpu: 2`

@@ -7,7 +7,7 @@ from draftline_operator.plan import health, serving
 from draftline_operator.plan.conditions import Condition, with_conditions
 from draftline_operator.plan.diagnosis import num_ready
 from draftline_operator.plan.pinning import plan_pin
-from draftline_operator.plan.profiling import plan_profiling
+from draftline_operator.plan.profiling import paused_profiling, plan_profiling
 from draftline_operator.plan.rollout import plan_rollout
 from draftline_operator.plan.scaling import plan_scale
 from draftline_operator.plan.state import Event, Observed, Plan, queue_name
@@ -24,7 +24,7 @@ def plan_model(observed: Observed) -> Plan:
     pin = plan_pin(observed, plan)
     is_rolling = plan_rollout(observed, pin.revision, scale, plan) if pin.revision else False
     conditions = health.conditions(observed, pin, plan.objects, scale.total, is_rolling)
-    profile = plan_profiling(observed, pin.revision, is_rolling, plan)
+    profile = plan_profiling(observed, pin.revision, is_rolling, plan) if pin.revision else paused_profiling(observed)
     plan.objects[:0] = [serving.selector_config(observed, profile.files), serving.service(observed)]
 
     lanes = health.serving_lanes(observed)

@@ -32,6 +32,9 @@ _SPEED_VARIABLES = ("OMP_NUM_THREADS", "DRAFTLINE_KERNELS")
 # What a table may be doing, from what most needs telling to what least does.
 _URGENCY = ("Invalid", "JobFailed", "NoRoom", "Measuring", "Queued")
 
+_Place = tuple[str, NodeType | None]  # a role and a type of node
+_States = dict[str, tuple[Object, Condition]]  # each table's next status and its condition, by name
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -39,50 +42,76 @@ class Profile:
     condition: Condition
 
 
-def plan_profiling(observed: Observed, revision: Revision | None, is_rolling: bool, plan: Plan) -> Profile:
+def plan_profiling(observed: Observed, revision: Revision, is_rolling: bool, plan: Plan) -> Profile:
     live = {name_of(table): table for table in observed.tables}
     supplied = {name: _check_supplied(table) for name, table in live.items() if "tables" in table["spec"]}
-    states = dict(supplied)
-    needs: dict[str, Need] = {}
-    if revision:
-        recipes = {_recipe(observed, revision, *worker) for worker in _workers(observed)}
-        covered = {_place(live[name]) for name, (status, _) in supplied.items() if _is_for(status, revision)}
-        needs = _needs(observed, revision, covered)
-        for name, need in needs.items():
-            if observed.spec.profiling.enabled:
-                plan.objects.append(_table(observed, name, need))
-            if name in live:
-                states[name] = measuring.advance(observed, live[name], need, plan)
-        unmeasured = {(need.role, need.node_type) for name, need in needs.items() if not _has_result(live.get(name))}
-        for name in live.keys() - states.keys():
-            table, place = live[name], _place(live[name])
-            # A pool that has shrunk to nothing may come back, and a stale table is better than none.
-            is_current = table["spec"]["recipe"] in recipes and place not in covered
-            if not _has_result(table) or not (is_current or is_rolling or place in unmeasured):
-                plan.obsolete.append(live.pop(name))
-            else:
-                why = "No node has this type now." if is_current else "It stays until its successor takes over."
-                states[name] = table["status"], Condition("Ready", True, "Idle" if is_current else "Stale", why)
-        plan.obsolete += [
-            job
-            for job in observed.jobs
-            if label_of(job, COMPONENT) == "profiler" and label_of(job, TABLE) not in needs.keys() & live.keys()
-        ]
+    covered = {_place(live[name]) for name, (status, _) in supplied.items() if _is_for(status, revision)}
+    needs = _needs(observed, revision, covered)
+    states = _plan_needed(observed, live, needs, plan) | supplied
+    states |= _plan_others(observed, revision, is_rolling, needs, covered, states, plan)
 
+    files, users = _files(states), _count_users(observed)
+    for name, (status, ready) in states.items():
+        status = status if users is None else status | {"lanes": users[f"{name}.json"]}
+        plan.table_statuses[name] = with_conditions(status, live[name], [ready], observed.now)
+    return Profile(files, _summary(observed, needs, states))
+
+
+def paused_profiling(observed: Observed) -> Profile:
+    """For while the target's revision is not known: the tables stay as they are."""
+    waiting = Condition("Profiled", False, "Queued", "The target's revision is not known yet.")
+    return Profile(_files({name_of(table): (table.get("status", {}), waiting) for table in observed.tables}), waiting)
+
+
+def _plan_needed(observed: Observed, live: dict[str, Object], needs: dict[str, Need], plan: Plan) -> _States:
+    if observed.spec.profiling.enabled:
+        plan.objects += [_table(observed, name, need) for name, need in needs.items()]
+    states: _States = {
+        name: measuring.advance(observed, live[name], needs[name], plan) for name in needs if name in live
+    }
+    jobs = [job for job in observed.jobs if label_of(job, COMPONENT) == "profiler"]
+    plan.obsolete += [job for job in jobs if label_of(job, TABLE) not in states]
+    return states
+
+
+def _plan_others(
+    observed: Observed,
+    revision: Revision,
+    is_rolling: bool,
+    needs: dict[str, Need],
+    covered: set[_Place],
+    states: _States,
+    plan: Plan,
+) -> _States:
+    """A pool that has shrunk to nothing may come back, and a stale table is better than none. The rest go."""
+    recipes = {_recipe(observed, revision, *worker) for worker in _workers(observed)}
+    measured = {name for name, (status, _) in states.items() if "tables" in status}
+    unmeasured = {(need.role, need.node_type) for name, need in needs.items() if name not in measured}
+    kept: _States = {}
+    for table in observed.tables:
+        name, status = name_of(table), table.get("status", {})
+        if name in states:
+            continue
+        if "tables" in status and table["spec"]["recipe"] in recipes and _place(table) not in covered:
+            kept[name] = status, Condition("Ready", True, "Idle", "No node has this type now.")
+        elif "tables" in status and (is_rolling or _place(table) in unmeasured):
+            kept[name] = status, Condition("Ready", True, "Stale", "It stays until its successor takes over.")
+        else:
+            plan.obsolete.append(table)
+    return kept
+
+
+def _files(states: _States) -> dict[str, str]:
+    """As many as fit, in order. The state of one that doesn't is changed to say so."""
     files: dict[str, str] = {}
-    users = _count_users(observed)
-    for name, table in sorted(live.items(), key=lambda item: (item[0] not in needs | supplied, item[0])):
-        status, ready = states.get(name) or (table.get("status", {}), None)
-        if text := results.usable_file(status.get("tables", "")):
-            if sum(map(len, files.values())) + len(text) <= _MAX_CONFIG_BYTES:
-                files[f"{name}.json"] = text
-            elif ready:
-                ready = Condition("Ready", False, "Invalid", "The model's tables exceed 1 MB together. Delete some.")
-                states[name] = status, ready
-        if ready:
-            status = status if users is None else status | {"lanes": users[f"{name}.json"]}
-            plan.table_statuses[name] = with_conditions(status, table, [ready], observed.now)
-    return Profile(files, _summary(observed, revision, needs, states))
+    for name, (status, _) in states.items():
+        text = results.usable_file(status.get("tables", ""))
+        if sum(map(len, files.values())) + len(text) > _MAX_CONFIG_BYTES:
+            message = "The model's tables exceed 1 MB together. Delete some, or narrow its placement."
+            states[name] = status, Condition("Ready", False, "Invalid", message)
+        elif text:
+            files[f"{name}.json"] = text
+    return files
 
 
 def table_events(table: Object, status: Object) -> list[Event]:
@@ -112,7 +141,7 @@ def _recipe(observed: Observed, revision: Revision, role: str, worker: Worker) -
     return digest(role, image, pods.model_args(observed, revision, worker), devices, variables)
 
 
-def _needs(observed: Observed, revision: Revision, covered: set[tuple[str, NodeType | None]]) -> dict[str, Need]:
+def _needs(observed: Observed, revision: Revision, covered: set[_Place]) -> dict[str, Need]:
     """By the names of their tables."""
     needs: dict[str, Need] = {}
     for role, worker in _workers(observed):
@@ -135,7 +164,7 @@ def _table(observed: Observed, name: str, need: Need) -> Object:
     return owned(observed.model, API_VERSION, "CostTable", name, labels(observed.name, "profiler"), spec=spec)
 
 
-def _place(table: Object) -> tuple[str, NodeType | None]:
+def _place(table: Object) -> _Place:
     kind = table["spec"].get("nodeType")
     return table["spec"]["role"], kind and NodeType(**kind)
 
@@ -168,11 +197,7 @@ def _count_users(observed: Observed) -> Counter[str] | None:
     )
 
 
-def _summary(
-    observed: Observed, revision: Revision | None, needs: dict[str, Need], states: dict[str, tuple[Object, Condition]]
-) -> Condition:
-    if revision is None:
-        return Condition("Profiled", False, "Queued", "The target's revision is not known yet.")
+def _summary(observed: Observed, needs: dict[str, Need], states: _States) -> Condition:
     is_complete = all(name in states and states[name][1].is_true for name in needs)
     if not is_complete and not observed.spec.profiling.enabled:
         return Condition("Profiled", False, "Disabled", "Lanes without a table use their warm-up timings.")

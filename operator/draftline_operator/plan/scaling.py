@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from draftline_operator.objects import condition_of
 from draftline_operator.plan.conditions import Condition
 from draftline_operator.plan.state import Observed
 from draftline_operator.spec import Group, Spec
@@ -31,6 +32,9 @@ def plan_scale(observed: Observed) -> Scale:
     elif observed.queue is None:
         demand = ()  # the window starts again, since the load may have been high meanwhile
         condition = Condition("Autoscaling", False, "LoadUnknown", observed.redis_error or "Waiting for Redis.")
+        old = condition_of(observed.model, "Autoscaling")
+        if old.get("status") == "True" and not observed.redis_error:  # the operator has only just started
+            condition = Condition("Autoscaling", True, old["reason"], old["message"])
     else:
         needed, is_enough = _lanes_for(spec, observed.queue.num_unfinished)
         demand = demand or ((now, total),)
