@@ -138,6 +138,12 @@ def read_layers(checkpoint: Checkpoint, config: Any, kind: str, windows: tuple[i
     sizes = [config.vocab_size, config.hidden_size, config.intermediate_size, len(windows), num_heads, num_kv_heads]
     if min(sizes) < 1 or num_heads % num_kv_heads:
         raise checkpoint.broken("config.json", ValueError("a size is not positive, or the heads don't divide"))
+    for name, value in [
+        ("rope_theta", rope.get("rope_theta")),
+        *(("sliding_window", each) for each in windows if each),
+    ]:
+        if not isinstance(value, int | float) or value <= 0:
+            raise checkpoint.broken("config.json", ValueError(f"{name} is not a positive number"))
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
     if head_dim % 2:
         raise refuse(f"the odd head_dim {head_dim}")

@@ -195,7 +195,7 @@ def _dflash(
     _check_sizes(target, checkpoint, hidden_size=config.hidden_size, vocab_size=config.vocab_size)
     block_size = settings.get("block_size", int, 8 if is_speculators else 16)
     window = getattr(config, "sliding_window", None) if any(_sliding(config)) else None
-    if not 2 <= block_size <= min(256, window or 256):
+    if not 2 <= block_size <= min(256, window if isinstance(window, int) else 256):
         raise unsupported(checkpoint, f"block_size {block_size}", "Use one from 2 to 256, within its sliding_window")
     if (mask_token_id := settings.get("mask_token_id", int)) not in range(config.vocab_size):
         raise _misfit(checkpoint, f"its mask_token_id {mask_token_id} lies outside the vocabulary")

@@ -1,0 +1,54 @@
+import random
+
+import torch
+from transformers import AutoConfig
+
+from tests.support.makers import packages
+from tests.support.makers.common import LAYERS, Drafter, cross_entropy
+from tests.support.models import randomise
+
+
+class ZLab(Drafter):
+    def __init__(self, folder, target, dtype=torch.float64, own=None, **layers):
+        super().__init__(folder, target, dtype)
+        self.package = packages.load("dflash.model")
+        self.own = {"mask_token_id": 2} | (own or {})
+        settings = LAYERS | {"num_hidden_layers": 2, "block_size": 5, "dflash_config": self.own} | layers
+        config = AutoConfig.for_model("qwen3", num_target_layers=self.verifier.config.num_hidden_layers, **settings)
+        self.model = randomise(self.package.DFlashDraftModel(config)).to(dtype).eval()
+
+    def _block(self, tokens):  # [batch, length] -> [batch, slots, vocab]
+        states = self.states(tokens[:, :-1])
+        del states[-2]  # as transformers reports them
+        masks = tokens.new_full((len(tokens), self.model.block_size - 1), self.model.mask_token_id)
+        block = torch.cat([tokens[:, -1:], masks], dim=1)
+        hidden = self.model(
+            position_ids=torch.arange(tokens.shape[1] + masks.shape[1])[None],
+            noise_embedding=self.verifier.model.embed_tokens(block) * self.own.get("input_embedding_scale", 1),
+            target_hidden=self.package.extract_context_feature(states, self.model.target_layer_ids),
+        )
+        return self.model.compute_logits(hidden[:, 1:], self.verifier.lm_head)
+
+    def draft_logits(self, tokens, draft):
+        return self._block(torch.tensor([tokens]))[0, : len(draft)]
+
+    def loss(self, batch):
+        num_slots = self.model.block_size - 1
+        length = random.Random(int(batch.sum())).randint(4, batch.shape[1] - num_slots)
+        return cross_entropy(self._block(batch[:, :length]), batch[:, length : length + num_slots])
+
+
+class Speculators(Drafter):
+    def __init__(self, folder, target, kind="qwen3", is_reduced=False, layers=None, **options):
+        super().__init__(folder, target, torch.float64)
+        layers = AutoConfig.for_model(kind, **LAYERS | {"num_hidden_layers": 2} | (layers or {}))
+        options = {"block_size": 5, "mask_token_id": 2, "aux_hidden_state_layer_ids": [1, 4]} | options
+        self.build_speculator("DFlash", layers, is_reduced, options)
+        self.model.load_verifier_weights()
+
+    def draft_logits(self, tokens, draft):
+        ids = torch.tensor([tokens + [0] * self.model.block_size])
+        states, is_anchor = self.states(ids), torch.arange(ids.shape[1])[None] == len(tokens) - 1
+        features = torch.cat([states[id_] for id_ in self.model.target_layer_ids], dim=2)
+        logits = self.model._backbone_forward(features, ids, is_anchor, states[-2], ids * 0, max_anchors=1)[1]
+        return self.by_target_id(logits[0, 0 if self.model.config.sample_from_anchor else 1 :][: len(draft)])
