@@ -68,9 +68,7 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def open_stack(
-    model, *drafts, policy="adaptive", dtype="float64", queue=None, observer=None, **options
-):
+async def open_stack(model, *drafts, policy="adaptive", dtype="float64", queue=None, observer=None, **options):
     settings = Settings(model=model, policy=Policy.parse(policy), dtype=dtype, grpc_port=0, **options)
     target = workers.find_model(model)
     found = workers.find_drafts(target, list(drafts))
