@@ -34,6 +34,7 @@ SERVER_OPTIONS = [
     # By default gRPC cancels calls at random once 1,000 wait for Python. The queue's own limit says why it refuses.
     ("grpc.server.max_pending_requests", 1 << 16),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 16),
+    ("grpc.server_max_unrequested_time_in_server", 3600),  # and any that has waited for 30 s
     ("grpc.so_reuseport", 0),  # or a second server would share a taken port in silence
 ]
 

@@ -66,12 +66,12 @@ class Calls:
             call.interrupt(error)
 
     def _explain(self, call: Call, error: Exception) -> DraftlineError:
+        if call.deadline and call.deadline.expired():
+            return call.interruption or self._limits.timed_out()
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, DraftlineError):
             return error
-        if isinstance(error, TimeoutError):
-            return call.interruption or self._limits.timed_out()
         log.error("Request %s failed", call.id, exc_info=error, extra=request_fields(call.id, call.trace_context))
         return DraftlineError(f"The gateway failed. Its log has the cause, under request {call.id}.", "INTERNAL")
 

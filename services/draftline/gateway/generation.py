@@ -20,6 +20,9 @@ from draftline_proto.v1.common_pb2 import FINISH_REASON_STOP
 from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse, Model, Usage
 from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
 
+_FAR_BEHIND = 8  # tokens
+_MAX_PIECE_TOKENS = 256
+
 
 class Gateway:
     def __init__(
@@ -60,26 +63,35 @@ class Gateway:
         return generations
 
     async def stream(self, call: Call, generation: Generation) -> AsyncGenerator[GenerateResponse]:
-        """Closing the generator cancels the request."""
-        reader = _Reader(self.tokenizer, generation)
+        """Closing the generator cancels the request.
+
+        A stream that has fallen behind gets larger pieces until it has caught up. Sending costs the most, and so a
+        gateway that is short of time spends less on each token.
+        """
+        reader, piece = _Reader(self.tokenizer, generation), None
         call.generations.append(generation)
         generation.submitted_at = time.monotonic()
         self._metrics.submitted()
         try:
             async with aclosing(self._relay.updates(generation.queued)) as updates:
                 async for update in updates:
-                    response = reader.read(update)
-                    self._record(call, generation, update, response)
-                    if response.finish_reason:
-                        generation.outcome = "stop" if response.finish_reason == FINISH_REASON_STOP else "length"
+                    new = reader.read(update)
+                    self._record(call, generation, update, new)
+                    is_behind = reader.num_behind() >= (1 if piece else _FAR_BEHIND)
+                    piece = _join(piece, new) if piece else new
+                    if new.finish_reason:
+                        generation.outcome = "stop" if new.finish_reason == FINISH_REASON_STOP else "length"
                         break
-                    yield response
+                    if not is_behind or len(piece.token_ids) >= _MAX_PIECE_TOKENS:
+                        yield piece
+                        piece = None
         except DraftlineError:
             generation.outcome = "error"
             raise
         finally:
             self._metrics.ended(call, generation)
-        yield response  # after the work is cancelled: a client may be slow to take it
+        assert piece
+        yield piece  # after the work is cancelled: a client may be slow to take it
 
     async def generate(self, call: Call, generation: Generation) -> GenerateResponse:
         whole, texts = GenerateResponse(), []
@@ -103,6 +115,12 @@ class Gateway:
             self._metrics.began(call, generation)
         generation.last_token_at = now
         self._metrics.advanced(count, update.num_kept, min(update.num_accepted, count))
+
+
+def _join(piece: GenerateResponse, following: GenerateResponse) -> GenerateResponse:
+    following.text = piece.text + following.text
+    piece.MergeFrom(following)
+    return piece
 
 
 class _Reader:
@@ -141,6 +159,10 @@ class _Reader:
             response.prompt_token_ids.extend(self._queued.token_ids[: usage.num_prompt_tokens])
             response.prompt_logprobs.extend(update.prompt_logprobs)
         return response
+
+    def num_behind(self) -> int:
+        """Tokens that have arrived and are yet to be read. The relay adds each to the queued request."""
+        return len(self._queued.token_ids) - self._usage.num_prompt_tokens - self._usage.num_output_tokens
 
     def _decode(self, token_ids: list[int], finish_reason: int) -> tuple[str, int]:
         """The text to send, and how many of the tokens count. They are read one at a time, as without drafts."""

@@ -27,6 +27,7 @@ class Tokenizer:
         special = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         # Models pad their tables past the tokenizer's ids. Those ids, like special tokens, have no text.
         self._text_ids = frozenset(vocab.values()) - special - set(tokenizer.all_special_ids)
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._spellings: dict[int, bytes] = {}
         self._anchor = self._encode("a", add_special_tokens=False)
         # transformers would take these for its own arguments: `chat_template` would replace the template.
@@ -77,6 +78,8 @@ class Tokenizer:
         return token_id in self._text_ids
 
     def decode(self, token_ids: list[int]) -> str:
+        if self._backend is not None:  # transformers' wrapper costs several times the decoding
+            return str(self._backend.decode(token_ids, skip_special_tokens=False))
         return str(self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False))
 
     def names(self, token_ids: list[int]) -> list[str]:

@@ -123,15 +123,40 @@ async def test_clients_that_stop_reading_are_cut_off_at_the_deadline(zoo, caplog
     name = "m" * 100_000  # each HTTP chunk holds it, so the first few fill every buffer on the way
     async with (
         open_api(long_model(zoo), served_model_name=name, request_timeout=3, **ROOMY) as api,
-        grpc.aio.insecure_channel(api.stack.address, [("grpc.http2.bdp_probe", 0)]) as channel,
+        grpc.aio.insecure_channel(
+            api.stack.address, [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 256)]
+        ) as channel,
     ):
         request = generation_pb2.GenerateRequest(**ENDLESS, sampling={"logprobs": 20})
         call = generation_pb2_grpc.GenerationStub(channel).GenerateStream(request)
         async with unread_request(api, ENDLESS | {"stream": True}):
             await eventually(lambda: caplog.text.count("DEADLINE_EXCEEDED") == 2)
             await eventually(api.stack.holds_nothing)
-            assert (await api.stack.client.generate("a", max_tokens=5, ignore_eos=True)).num_output_tokens == 5
-        call.cancel()
+        with pytest.raises(grpc.RpcError, match="--request-timeout"):  # if it reads again, it learns why
+            _ = [piece async for piece in call]
+
+
+async def test_a_stream_that_has_fallen_behind_catches_up_in_larger_pieces_with_the_same_text(zoo):
+    body = {"prompt": "ab", "max_tokens": 600, "ignore_eos": True, "seed": 1, "logprobs": 1, "echo": True}
+    async with open_api(long_model(zoo), **ROOMY) as api:
+        (whole,) = (await api.http.post("/v1/completions", json=body)).json()["choices"]
+        read, updates = api.stack.queue.read, []
+
+        async def read_late(wait_s):
+            while not (updates and updates[-1].finish_reason):
+                updates.extend(await read(wait_s))
+            api.stack.queue.read = read
+            return updates
+
+        api.stack.queue.read = read_late
+        chunks = [
+            each["choices"][0] for each in events(await api.http.post("/v1/completions", json=body | {"stream": True}))
+        ]
+
+    assert 3 <= len(chunks) <= 4
+    assert "".join(each["text"] for each in chunks) == whole["text"]
+    for name in ("tokens", "text_offset"):
+        assert [item for each in chunks for item in each["logprobs"][name]] == whole["logprobs"][name]
 
 
 async def test_streams_that_outlast_the_drain_are_told_that_the_server_stops(zoo):

@@ -29,13 +29,16 @@ async def test_a_completion_has_the_models_text_and_its_draft_counts_streamed_or
     async with open_api(zoo.model(), zoo.drafter(), policy="fixed:3") as api:
         create = functools.partial(api.openai.completions.create, **request, extra_body=EXTRA | {"top_k": 9})
         whole = await create()
+        counted = await api.stack.client.generate(
+            "a cat", max_tokens=40, ignore_eos=True, top_k=9, logit_bias={5: 2}, **sampling
+        )
         *chunks, last = [each async for each in await create(stream=True, stream_options={"include_usage": True})]
 
     (choice,), drafted = whole.choices, whole.usage.completion_tokens_details
     assert (choice.text, choice.token_ids, choice.finish_reason) == (decode(expected), expected, "length")
     assert (choice.prompt_token_ids, whole.object, whole.model) == (ids("a cat"), "text_completion", MODEL)
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens, whole.usage.total_tokens) == (6, 40, 46)
-    assert drafted.accepted_prediction_tokens == 40 - len(chunks) > 0 and drafted.rejected_prediction_tokens > 0
+    assert drafted.accepted_prediction_tokens == counted.num_accepted > 0 and drafted.rejected_prediction_tokens > 0
     assert whole.id == f"cmpl-{whole._request_id}"
 
     assert "".join(each.choices[0].text for each in chunks) == choice.text
