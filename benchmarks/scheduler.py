@@ -13,9 +13,11 @@ from statistics import mean, median
 
 import numpy as np
 from redis.asyncio import Redis
-from simulated_lanes import Answer, open_lanes
+from simulated_lanes import Answer, new_request, open_lanes
 
-from draftline import machine
+from draftline import machine, rpc
+from draftline.grpc_link import GrpcLink
+from draftline_proto.v1.verifier_pb2 import VerifyRequest
 
 GPU = "--fixed-ms=8 --row-ms=0.01"  # 800 rows cost as much again as reading the weights
 DRAFT_MODEL = "--fixed-ms=0.5 --row-ms=0.7 --max-depth=8"
@@ -23,12 +25,28 @@ DRAFT_MODEL = "--fixed-ms=0.5 --row-ms=0.7 --max-depth=8"
 
 async def overhead(seconds: float) -> None:
     """What passes between one Verify and the next, less the drafter's own time. One cohort, so nothing hides it."""
+    async with open_lanes("--fixed-ms=8", relays=False) as lanes:
+        lanes.processes["scheduler 0"].kill()
+        link, times = GrpcLink(f"127.0.0.1:{lanes.processes['verifier 0'].args[-1]}"), []
+        for _ in range(300):
+            await asyncio.sleep(0.004)
+            started = time.perf_counter()
+            await link.call(rpc.VERIFY, VerifyRequest(), timeout_s=5)
+            times.append(time.perf_counter() - started)
+        await link.close()
+    print(f"an empty gRPC call: {median(times) * 1000:.2f} ms")
+
+    cases = {
+        "no drafts": ("--fixed-ms=8", None),
+        "drafts that all fit": ("--fixed-ms=8", "--fixed-ms=1 --hardware-id="),
+        "drafts to select from": ("--fixed-ms=7.5 --row-ms=0.002", "--fixed-ms=1 --hardware-id="),
+    }
     for count in (64, 256):
-        for policy in ("off", "adaptive"):
-            drafter = "--fixed-ms=1 --hardware-id=" if policy != "off" else None
-            async with open_lanes("--fixed-ms=8", drafter, f"--policy={policy}", f"--max-num-seqs={count}") as lanes:
-                async with lanes.load([0.7] * count):
-                    await asyncio.sleep(1 + seconds)
+        for case, (verifier, drafter) in cases.items():
+            async with open_lanes(verifier, drafter, scheduler=f"--max-num-seqs={count}", relays=False) as lanes:
+                for _ in range(count):  # past the relay, so that no gateway's work competes for the cores
+                    await lanes.queue.submit(new_request(0.7, 1 << 19))
+                await asyncio.sleep(1 + min(seconds, 20))  # nobody keeps them alive
                 steps = [call for call in lanes.calls("verifier 0") if call[2] == count][50:]
                 drafts = lanes.calls("drafter") if drafter else []
             starts, gaps = [start for start, *_ in drafts], []
@@ -36,7 +54,7 @@ async def overhead(seconds: float) -> None:
                 between = drafts[bisect.bisect(starts, before) : bisect.bisect(starts, after)]
                 gaps.append(1000 * (after - before - sum(end - start for start, end, _ in between)))
             spread = f"95th percentile {np.percentile(gaps, 95):.2f}"
-            print(f"{count} sequences, {policy}: {median(gaps):.2f} ms a step ({spread}; {len(gaps)} steps)")
+            print(f"{count} sequences, {case}: {median(gaps):.2f} ms a step ({spread}; {len(gaps)} steps)")
 
 
 async def overlap(seconds: float) -> None:

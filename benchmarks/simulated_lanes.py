@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import time
+import uuid
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +27,19 @@ from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING
 
 STANDINS = [sys.executable, str(Path(__file__).with_name("standins.py"))]
 DRAFTLINE = [sys.executable, "-m", "draftline", "run"]
+
+
+def new_request(acceptance: float, max_tokens: int) -> QueuedRequest:
+    """Each acceptance is a tenant of its own."""
+    prompt = [round(100 * acceptance), *range(15)]
+    return QueuedRequest(
+        id=uuid.uuid4().hex,
+        token_ids=prompt,
+        num_prompt_tokens=len(prompt),
+        sampling={"seed": random.getrandbits(62)},
+        max_length=len(prompt) + max_tokens,
+        cache_salt=bytes(prompt[:1]),
+    )
 
 
 @dataclass
@@ -50,25 +64,15 @@ class Lanes:
         self.answers: list[Answer] = []
 
     async def ask(self, acceptance: float, max_tokens: int) -> Answer:
-        """Each acceptance is a tenant of its own. The text is checked."""
-        prompt, seed, answer = (
-            [round(100 * acceptance), *range(15)],
-            random.getrandbits(62),
-            Answer(time.perf_counter()),
-        )
-        request = QueuedRequest(
-            token_ids=prompt,
-            num_prompt_tokens=len(prompt),
-            sampling={"seed": seed},
-            max_length=len(prompt) + max_tokens,
-            cache_salt=bytes(prompt[:1]),
-        )
+        """The text is checked."""
+        request, answer = new_request(acceptance, max_tokens), Answer(time.perf_counter())
         self.answers.append(answer)
         async with contextlib.aclosing(self.relay.updates(request)) as updates:
             async for update in updates:
                 answer.times.append(time.perf_counter())
                 answer.counts.append(len(update.token_ids))
-        assert request.token_ids[len(prompt) :] == [token_at(seed, len(prompt) + n) for n in range(max_tokens)]
+        positions = range(request.num_prompt_tokens, request.max_length)
+        assert request.token_ids[positions[0] :] == [token_at(request.sampling.seed, at) for at in positions]
         return answer
 
     @contextlib.asynccontextmanager
@@ -98,10 +102,17 @@ class Lanes:
 
 @contextlib.asynccontextmanager
 async def open_lanes(
-    verifier: str, drafter: str | None = None, selector: str = "", scheduler: str = "", count: int = 1
+    verifier: str,
+    drafter: str | None = None,
+    selector: str = "",
+    scheduler: str = "",
+    count: int = 1,
+    revision: str = REVISION,
+    relays: bool = True,
 ) -> AsyncIterator[Lanes]:
     """Each string holds that service's flags. Processes are named "verifier 0" and so on."""
     processes: dict[str, subprocess.Popen] = {}
+    verifier += f" --revision={revision}"
 
     def start(name: str, command: list[str], flag: str = "--grpc-port") -> str:
         port = check_port("127.0.0.1", 0)
@@ -114,7 +125,7 @@ async def open_lanes(
         sys.exit("redis-server is missing. Run `make programs`.")
     try:
         url = "redis://" + start("redis", [program, "--bind", "127.0.0.1", "--save", ""], "--port")
-        async with contextlib.aclosing(RedisQueue(url, "default", REVISION, QueueLimits())) as queue:
+        async with contextlib.aclosing(RedisQueue(url, "default", revision, QueueLimits())) as queue:
             while not await _is_ready(queue, 0, False):
                 await asyncio.sleep(0.1)
             pool = ["--drafter", start("drafter", [*STANDINS, "drafter", *drafter.split()])] if drafter else []
@@ -129,7 +140,7 @@ async def open_lanes(
                     sys.exit("A service didn't start.")
                 await asyncio.sleep(0.1)
             lanes = Lanes(url, queue, processes)
-            async with in_background(lanes.relay.run()):
+            async with in_background(lanes.relay.run()) if relays else contextlib.nullcontext():
                 yield lanes
     finally:
         for process in processes.values():

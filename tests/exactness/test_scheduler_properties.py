@@ -6,16 +6,21 @@ import random
 
 import pytest
 
+from draftline import rpc
 from tests.support import reference
 from tests.support.models import VOCAB_SIZE
 from tests.support.stack import eventually, open_stack
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 async def test_every_request_ends_once_with_its_solo_text_and_frees_its_blocks(zoo, seed):
     rng = random.Random(seed)
     policy, drafter = rng.choice(["adaptive", "fixed:4", "dcut"]), rng.choice(["suffix", zoo.drafter()])
     preempted = []
+
+    def change_cohorts(method, request, response):
+        if method is rpc.PLAN and seed % 2:
+            response.num_cohorts = 1 + (stack.selector.calls["Plan"] % 40 > 10)
 
     async def run(stack, prompt, options, arrival_step, cancel_after):
         await eventually(lambda: stack.verifier.calls["Verify"] >= arrival_step or stack.holds_nothing())
@@ -29,9 +34,10 @@ async def test_every_request_ends_once_with_its_solo_text_and_frees_its_blocks(z
         return tokens, endings
 
     plans = [([0, token], {"max_tokens": 100}, 0, 1000) for token in range(3, 7)]  # these alone outgrow the cache
+    opening = rng.choices(range(3, VOCAB_SIZE), k=33)  # shared, for the prefix cache
     plans += [
         (
-            rng.choices(range(3, VOCAB_SIZE), k=rng.randint(1, 40)),
+            opening[: rng.choice([0, 16, 33])] + rng.choices(range(3, VOCAB_SIZE), k=rng.randint(1, 20)),
             {"max_tokens": rng.randint(1, 70), "temperature": rng.choice([0, 0.8]), "seed": rng.getrandbits(63)},
             rng.randint(0, 60),
             rng.choice([1000, 1000, rng.randint(1, 20)]),
@@ -41,6 +47,7 @@ async def test_every_request_ends_once_with_its_solo_text_and_frees_its_blocks(z
     async with open_stack(zoo.model(), drafter, policy=policy, kv_cache_tokens=160, max_num_seqs=8) as stack:
         stack.verifier.handler._info.max_prompt_rows = 24
         stack.verifier.after = lambda _, __, response: preempted.extend(getattr(response, "preempted_ids", []))
+        stack.selector.after = change_cohorts
         results = await asyncio.gather(*(run(stack, *plan) for plan in plans))
         await eventually(stack.holds_nothing)
 

@@ -35,9 +35,9 @@ def wait_until(condition, timeout_s=60):
 
 
 @contextlib.contextmanager
-def redis_server(folder):
+def redis_server(folder, *flags):
     port = check_port("127.0.0.1", 0)
-    command = [find_program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    command = [find_program("redis-server"), "--bind", "127.0.0.1", "--port", str(port), "--save", "", *map(str, flags)]
 
     def answers():
         with contextlib.suppress(redis.ConnectionError), redis.Redis("127.0.0.1", port) as client:

@@ -183,6 +183,7 @@ class PlanRequest(_message.Message):
     NUM_JOINING_FIELD_NUMBER: _builtins.int
     NUM_ELSEWHERE_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    UNASKED_FIELD_NUMBER: _builtins.int
     lane_id: _builtins.int
     cohort: _builtins.int
     num_joining: _builtins.int
@@ -219,6 +220,10 @@ class PlanRequest(_message.Message):
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepTiming]:
         """The steps since the last call."""
 
+    @_builtins.property
+    def unasked(self) -> Global___SelectRequest:
+        """If the step kept all its drafts without asking: what it would have asked."""
+
     def __init__(
         self,
         *,
@@ -234,10 +239,11 @@ class PlanRequest(_message.Message):
         num_joining: _builtins.int = ...,
         num_elsewhere: _builtins.int = ...,
         timings: _abc.Iterable[Global___StepTiming] | None = ...,
+        unasked: Global___SelectRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["unasked", b"unasked"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "lane_id", b"lane_id", "lengths", b"lengths", "named_drafters", b"named_drafters", "new_token_ids", b"new_token_ids", "num_elsewhere", b"num_elsewhere", "num_joining", b"num_joining", "num_new_tokens", b"num_new_tokens", "num_remaining", b"num_remaining", "released_ids", b"released_ids", "sequence_ids", b"sequence_ids", "timings", b"timings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cohort", b"cohort", "lane_id", b"lane_id", "lengths", b"lengths", "named_drafters", b"named_drafters", "new_token_ids", b"new_token_ids", "num_elsewhere", b"num_elsewhere", "num_joining", b"num_joining", "num_new_tokens", b"num_new_tokens", "num_remaining", b"num_remaining", "released_ids", b"released_ids", "sequence_ids", b"sequence_ids", "timings", b"timings", "unasked", b"unasked"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,6 +304,8 @@ class PlanResponse(_message.Message):
     NUM_COHORTS_FIELD_NUMBER: _builtins.int
     READING_DRAFTER_FIELD_NUMBER: _builtins.int
     ROW_TILE_FIELD_NUMBER: _builtins.int
+    NUM_FREE_ROWS_FIELD_NUMBER: _builtins.int
+    PREDICTED_VERIFY_MS_FIELD_NUMBER: _builtins.int
     num_idle_steps: _builtins.int
     """With no plans, the scheduler may skip this many calls, unless a sequence joins or leaves."""
     num_cohorts: _builtins.int
@@ -306,6 +314,10 @@ class PlanResponse(_message.Message):
     """A drafter on hardware of its own, which should read prompts while the target does."""
     row_tile: _builtins.int
     """Of the verifier's cost table."""
+    num_free_rows: _builtins.int
+    """If the next step has one drafter's drafts, and at most this many rows with all of them, it may keep them unasked."""
+    predicted_verify_ms: _builtins.float
+    """As in SelectResponse, if the request had `unasked`."""
     @_builtins.property
     def plans(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftPlan]:
         """For the cohort's next step. A drafter without a plan isn't called."""
@@ -318,10 +330,12 @@ class PlanResponse(_message.Message):
         num_cohorts: _builtins.int = ...,
         reading_drafter: _builtins.str = ...,
         row_tile: _builtins.int = ...,
+        num_free_rows: _builtins.int = ...,
+        predicted_verify_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cohorts", b"num_cohorts", "num_idle_steps", b"num_idle_steps", "plans", b"plans", "reading_drafter", b"reading_drafter", "row_tile", b"row_tile"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["num_cohorts", b"num_cohorts", "num_free_rows", b"num_free_rows", "num_idle_steps", b"num_idle_steps", "plans", b"plans", "predicted_verify_ms", b"predicted_verify_ms", "reading_drafter", b"reading_drafter", "row_tile", b"row_tile"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

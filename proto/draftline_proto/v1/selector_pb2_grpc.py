@@ -89,7 +89,7 @@ class SelectorServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Select(self, request, context):
-        """Chooses which slots to verify now. A step without drafts doesn't call it.
+        """Chooses which slots to verify now. A step doesn't call it if it has no drafts, or room for all of them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

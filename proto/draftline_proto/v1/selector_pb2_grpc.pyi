@@ -44,7 +44,7 @@ class SelectorStub:
     they change or a call has failed.
     """
     Select: _grpc.UnaryUnaryMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]
-    """Chooses which slots to verify now. A step without drafts doesn't call it."""
+    """Chooses which slots to verify now. A step doesn't call it if it has no drafts, or room for all of them."""
     Plan: _grpc.UnaryUnaryMultiCallable[_selector_pb2.PlanRequest, _selector_pb2.PlanResponse]
     """Chooses what to draft in a cohort's next step. It follows every Select of that cohort."""
     Report: _grpc.UnaryUnaryMultiCallable[_selector_pb2.ReportRequest, _status_pb2.SelectorStatus]
@@ -68,7 +68,7 @@ class SelectorAsyncStub(SelectorStub):
     they change or a call has failed.
     """
     Select: _aio.UnaryUnaryMultiCallable[_selector_pb2.SelectRequest, _selector_pb2.SelectResponse]  # type: ignore[assignment]
-    """Chooses which slots to verify now. A step without drafts doesn't call it."""
+    """Chooses which slots to verify now. A step doesn't call it if it has no drafts, or room for all of them."""
     Plan: _aio.UnaryUnaryMultiCallable[_selector_pb2.PlanRequest, _selector_pb2.PlanResponse]  # type: ignore[assignment]
     """Chooses what to draft in a cohort's next step. It follows every Select of that cohort."""
     Report: _aio.UnaryUnaryMultiCallable[_selector_pb2.ReportRequest, _status_pb2.SelectorStatus]  # type: ignore[assignment]
@@ -101,7 +101,7 @@ class SelectorServicer(metaclass=_abc_1.ABCMeta):
         request: _selector_pb2.SelectRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_selector_pb2.SelectResponse, _abc.Awaitable[_selector_pb2.SelectResponse]]:
-        """Chooses which slots to verify now. A step without drafts doesn't call it."""
+        """Chooses which slots to verify now. A step doesn't call it if it has no drafts, or room for all of them."""
 
     @_abc_1.abstractmethod
     def Plan(

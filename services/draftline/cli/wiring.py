@@ -34,7 +34,8 @@ async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
 
 
 def queue_limits(settings: Settings) -> QueueLimits:
-    expiry_s = max(QueueLimits.expiry_s, 2 * settings.lease)
+    # A gateway's requests outlive it for as long as it would wait for Redis, within reason.
+    expiry_s = min(max(settings.redis_timeout, 5.0), QueueLimits.expiry_s)
     return QueueLimits(settings.max_waiting, settings.lease, expiry_s, settings.redis_timeout)
 
 

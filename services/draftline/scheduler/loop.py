@@ -18,7 +18,7 @@ from draftline.scheduler.sequence import Sequence, pack_sequences
 from draftline.scheduler.step import Step
 from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest
 
-_LONG_WAIT_MS = 2.0  # long enough to hide the work that the last step left
+_SETTLE_MS, _SETTLE_MS_EACH = 2.0, 0.03  # a wait this long hides the work that the last step left
 
 
 class StepLoop:
@@ -73,13 +73,14 @@ class StepLoop:
 
     async def _step(self, step: Step, timeout_s: float) -> None:
         plans = self._selection.plans(step.batch.cohort)
-        if step.batch.num_elsewhere or sum(plan.predicted_ms for plan in plans) > _LONG_WAIT_MS:
+        settle_ms = _SETTLE_MS + _SETTLE_MS_EACH * len(step.batch.rows)
+        if step.batch.num_elsewhere or sum(plan.predicted_ms for plan in plans) > settle_ms:
             asyncio.get_running_loop().call_soon(self._roster.settle)
         await self._drafting.propose(step, plans)  # no call when every depth is 0
         step.proposed_ns = time.perf_counter_ns()
         kept = await self._selection.select(step)
         step.selected_ns = time.perf_counter_ns()
-        meanwhile = asyncio.create_task(self._while_verifying(step.batch))
+        meanwhile = asyncio.create_task(self._while_verifying(step))
         try:
             await self._verify(step, kept, timeout_s)
             await meanwhile
@@ -110,10 +111,10 @@ class StepLoop:
         self._drafting.release(sequence)
         self._selection.release(sequence)
 
-    async def _verify(self, step: Step, kept: dict[Sequence, list[int]], timeout_s: float) -> None:
+    async def _verify(self, step: Step, kept: dict[int, list[int]], timeout_s: float) -> None:
         """An empty batch is sent too: it carries the last releases."""
         rows = step.batch.rows
-        drafts = [kept.get(sequence, ()) for sequence in rows]
+        drafts = [kept.get(sequence.id, ()) for sequence in rows]
         request = VerifyRequest(
             lane_id=self.id,
             batch=pack_sequences(list(rows), [sequence.verifier_length for sequence in rows], []),
@@ -133,9 +134,10 @@ class StepLoop:
         self.num_free_tokens = verified.num_free_tokens
         self._slowest_ms = max(self._slowest_ms, verified.verify_ms)
 
-    async def _while_verifying(self, batch: Batch) -> None:
+    async def _while_verifying(self, step: Step) -> None:
+        batch = step.batch
         self._roster.settle()
-        await self._selection.plan(batch)
+        await self._selection.plan(step)
         reader = self._selection.advice.reading_drafter
         if reader and batch.num_prompt_rows:
             await self._drafting.read_ahead(batch, reader)

@@ -18,7 +18,7 @@ class StepReport:
     sequence_ids: Sequence[int]
     num_decoding: int
     num_prompt_rows: int
-    drafts: Sequence[Drafts]  # empty if neither Propose nor Select was called
+    drafts: Sequence[Drafts]  # empty if nothing was proposed
     verified: VerifyResponse  # its `num_verified` add up to the budget
     predicted_verify_ms: float  # 0 if the selector wasn't asked
     row_tile: int  # of the cost table in use; 0 if the selector is away

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from draftline import rpc
 from draftline.errors import DraftlineError
-from draftline.scheduler.batching import Batch
+from draftline.packed import split
 from draftline.scheduler.sequence import Sequence
 from draftline.scheduler.step import Step
 from draftline_proto.v1.selector_pb2 import (
@@ -29,6 +29,7 @@ _TIMEOUT_S = 2.0
 class _Cohort:
     plans: list[DraftPlan] = field(default_factory=list)
     num_idle_steps: int = 0
+    num_free_rows: int = 0
     num_planned: int = 0  # sequences
 
 
@@ -96,21 +97,17 @@ class Selection:
         if self._session:
             self._session.timings.append(timing)
 
-    async def select(self, step: Step) -> dict[Sequence, list[int]]:
-        """Returns the kept drafts."""
+    async def select(self, step: Step) -> dict[int, list[int]]:
+        """Returns the kept drafts, by sequence id."""
         if not (step.drafts and self._session):
             return {}
-        batch = step.batch
-        request = SelectRequest(
-            lane_id=self._session.workers.lane_id,
-            cohort=batch.cohort,
-            sequence_ids=[sequence.id for sequence in batch.decoding],
-            lengths=[len(sequence.tokens) for sequence in batch.decoding],
-            num_prompt_rows=batch.num_prompt_rows,
-            drafts=step.drafts,
-        )
+        batch, first = step.batch, step.drafts[0]
+        num_rows = len(batch.decoding) + batch.num_prompt_rows + len(first.token_ids)
+        if len(step.drafts) == 1 and num_rows <= self._session.cohorts[batch.cohort].num_free_rows:
+            step.is_unasked = True
+            return dict(zip(first.sequence_ids[:], split(first.token_ids[:], first.depths[:]), strict=True))
         try:
-            response = await self._selector.call(rpc.SELECT, request, _TIMEOUT_S)
+            response = await self._selector.call(rpc.SELECT, _select_request(self._session, step), _TIMEOUT_S)
         except DraftlineError as error:
             self._give_up(error)
             return {}
@@ -121,12 +118,13 @@ class Selection:
         for sequence, depth, index in zip(batch.decoding, response.num_kept[:], response.draft_indices[:], strict=True):
             if depth:
                 start = starts[index][sequence.id]
-                kept[sequence] = tokens[index][start : start + depth]
+                kept[sequence.id] = tokens[index][start : start + depth]
         return kept
 
-    async def plan(self, batch: Batch) -> None:
+    async def plan(self, step: Step) -> None:
         """While nothing is drafted and the batch stays the same, most steps make no call."""
-        session, sequences = self._session, batch.decoding + batch.starting
+        session, batch = self._session, step.batch
+        sequences = batch.decoding + batch.starting
         if not (session and sequences):
             return
         cohort = session.cohorts[batch.cohort]
@@ -149,6 +147,7 @@ class Selection:
             num_joining=batch.num_joining,
             num_elsewhere=batch.num_elsewhere,
             timings=session.timings,
+            unasked=_select_request(session, step) if step.is_unasked else None,
         )
         session.released_ids, session.timings = [], []
         for sequence in sequences:
@@ -159,4 +158,17 @@ class Selection:
             self._give_up(error)
         else:
             cohort.plans, cohort.num_idle_steps = list(advice.plans), advice.num_idle_steps
-            cohort.num_planned = len(sequences)
+            cohort.num_planned, cohort.num_free_rows = len(sequences), advice.num_free_rows
+            step.predicted_verify_ms = step.predicted_verify_ms or advice.predicted_verify_ms
+
+
+def _select_request(session: _Session, step: Step) -> SelectRequest:
+    batch = step.batch
+    return SelectRequest(
+        lane_id=session.workers.lane_id,
+        cohort=batch.cohort,
+        sequence_ids=[sequence.id for sequence in batch.decoding],
+        lengths=[len(sequence.tokens) for sequence in batch.decoding],
+        num_prompt_rows=batch.num_prompt_rows,
+        drafts=step.drafts,
+    )

@@ -90,7 +90,7 @@ class LaneSelector:
             status.tables[-1].drafter, status.tables[-1].calibration_error = name, record.calibration.error
         return status
 
-    def select(self, request: SelectRequest) -> SelectResponse:
+    def select(self, request: SelectRequest, keeps_all: bool = False) -> SelectResponse:
         ids = request.sequence_ids[:]
         check_one_each(ids, lengths=request.lengths)
         if not (ids and request.drafts) or request.cohort > 1:
@@ -105,7 +105,8 @@ class LaneSelector:
         step = Step(self._costs, lengths, request.num_prompt_rows, self._num_elsewhere[request.cohort])
         if step.is_overlapped:
             step.beside_ms = sum(offer.draft_ms for record, offer in offers.items() if record.has_own_hardware)
-        kept, sources = self._keep(list(offers.values()), step)
+        listed = list(offers.values())
+        kept, sources = (listed[0].depths, np.zeros(0)) if keeps_all else self._keep(listed, step)
         budget = int(kept.sum())
         self._selected[request.cohort] = _Selected(offers, len(ids), budget)
         return SelectResponse(
@@ -136,6 +137,9 @@ class LaneSelector:
         if not ids or request.cohort > 1:
             raise DraftlineError("Plan needs sequences, and a cohort of 0 or 1.")
         lengths = np.array(request.lengths[:], dtype=np.int64)
+        response = PlanResponse(num_idle_steps=_IDLE_STEPS, row_tile=self._costs.table.row_tile)
+        if request.HasField("unasked"):
+            response.predicted_verify_ms = self.select(request.unasked, keeps_all=True).predicted_verify_ms
         selected = self._selected.pop(request.cohort, None)
         self._num_elsewhere[request.cohort] = request.num_elsewhere
         self._learn(request, ids, selected.offers if selected else {})
@@ -144,13 +148,25 @@ class LaneSelector:
         plans = {name: plan for name, plan in self._plan(request, ids, lengths).items() if plan.max_depths.any()}
         readers = [name for name, plan in plans.items() if not plan.is_probe and self._should_read_ahead(name)]
         self._reader = max(readers, key=lambda name: np.count_nonzero(plans[name].max_depths), default="")
-        return PlanResponse(
-            plans=[self._drafters[name].to_proto(plan, ids, lengths) for name, plan in plans.items()],
-            num_idle_steps=_IDLE_STEPS,
-            num_cohorts=self._overlap.num_cohorts,
-            reading_drafter=self._reader,
-            row_tile=self._costs.table.row_tile,
-        )
+        response.plans.extend(self._drafters[name].to_proto(plan, ids, lengths) for name, plan in plans.items())
+        response.num_cohorts, response.reading_drafter = self._overlap.num_cohorts, self._reader
+        if len(plans) == 1:
+            response.num_free_rows = self._num_free_rows(Step(self._costs, lengths), *plans.values())
+        return response
+
+    def _num_free_rows(self, step: Step, plan: Plan) -> int:
+        """The most rows at which there is nothing to choose."""
+        if self.policy.name == "fixed":
+            return 1 << 30
+        table = self._costs.table
+        if self.policy.name != "adaptive":
+            return 0
+        if table.attention_tile and plan.max_depths.max() >= table.attention_tile:
+            return 0
+        ms = step.ms_by_budget(int(plan.max_depths.sum()))
+        # Select is about a third of the overhead. Rows that add less than that aren't worth asking about.
+        is_free = ms <= min(ms[0] + self._costs.overhead_ms / 3, step.limit_ms(self._max_slowdown))
+        return len(step.lengths) - 1 + int(np.argmin(np.append(is_free, False)))
 
     def _should_read_ahead(self, name: str) -> bool:
         record = self._drafters[name]

@@ -1,10 +1,13 @@
 import asyncio
 import contextlib
+import itertools
+import statistics
 
 import pytest
 
 from draftline import rpc
 from draftline.client import DraftlineError
+from draftline.scheduler.queue.contract import Room
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
 from tests.support import reference
 from tests.support.stack import eventually, open_stack, script
@@ -72,17 +75,17 @@ async def test_l4_a_request_larger_than_the_kv_cache_is_refused_and_those_behind
     assert open_ended.token_ids == fitting.token_ids == reference.sample(zoo.model(), PROMPT, 61)
 
 
-async def test_l3_a_request_that_breaks_the_verifier_fails_alone(zoo):
+async def test_l3_requests_that_break_the_verifier_fail_alone(zoo):
     def break_on_poison(method, request):
         if method is rpc.VERIFY and any(start.sampling.seed == 33 for start in request.batch.starts):
             raise DraftlineError("It crashed.", "UNAVAILABLE")
 
     async with open_stack(zoo.model(), "suffix") as stack:
         stack.verifier.before = break_on_poison
-        calls = [stack.client.generate(PROMPT, seed=seed, **LONG) for seed in (1, 33, 2)]
-        first, poison, last = await asyncio.gather(*calls, return_exceptions=True)
+        calls = [stack.client.generate(PROMPT, seed=seed, **LONG) for seed in (1, 33, 33, 33, 2)]
+        first, *poisons, last = await asyncio.gather(*calls, return_exceptions=True)
 
-    assert (poison.code, "lost its lane 3 times" in str(poison)) == ("INTERNAL", True)
+    assert {(poison.code, "lost its lane 3 times" in str(poison)) for poison in poisons} == {("INTERNAL", True)}
     assert first.token_ids == last.token_ids == reference.sample(zoo.model(), PROMPT, 100)
 
 
@@ -155,3 +158,95 @@ async def test_a_step_without_drafts_is_mostly_one_call(zoo):
         await stack.client.generate(PROMPT, **LONG)
     assert stack.drafter.calls["Propose"] == stack.selector.calls["Select"] == 0
     assert stack.selector.calls["Plan"] <= 13
+
+
+def slow_down(link, method, seconds, under_way):
+    """`under_way` gets the methods that are in a call whenever one begins."""
+    call, active = link.call, under_way[0]
+
+    async def slow(called, request, timeout_s):
+        if called is not method:
+            return await call(called, request, timeout_s)
+        active.add(method)
+        under_way.append(set(active))
+        try:
+            await asyncio.sleep(seconds)
+            return await call(called, request, timeout_s)
+        finally:
+            active.discard(method)
+
+    link.call = slow
+
+
+def advise(stack, **fields):
+    def change(method, request, response):
+        for name, value in fields.items() if method is rpc.PLAN else ():
+            setattr(response, name, value)
+
+    stack.selector.after = change
+
+
+@pytest.mark.parametrize("num_cohorts", [1, 2])
+async def test_with_two_cohorts_one_is_drafted_while_the_other_is_verified(zoo, num_cohorts):
+    async with open_stack(zoo.model(), zoo.drafter(), policy="fixed:2") as stack:
+        steps, under_way = record_steps(stack), [set()]
+        advise(stack, num_cohorts=num_cohorts)
+        slow_down(stack.verifier, rpc.VERIFY, 0.005, under_way)
+        slow_down(stack.drafter, rpc.PROPOSE, 0.005, under_way)
+        results = await asyncio.gather(*(stack.client.generate(PROMPT, **LONG) for _ in range(6)))
+
+    assert [result.token_ids for result in results] == [reference.sample(zoo.model(), PROMPT, 100)] * 6
+    assert statistics.mode(len(step.max_rows) for step in steps) == 6 // num_cohorts
+    assert (under_way.count({rpc.VERIFY, rpc.PROPOSE}) > 20) == (num_cohorts == 2)
+
+
+async def test_a_drafter_on_its_own_hardware_reads_a_prompt_while_the_target_does(zoo):
+    async with open_stack(zoo.model(), zoo.drafter(), policy="fixed:2") as stack:
+        advise(stack, reading_drafter=zoo.drafter())
+        read = []
+        stack.drafter.after = lambda method, _, drafts: method is rpc.PROPOSE and read.append(drafts)
+        result = await stack.client.generate([7] * 50, max_tokens=2, ignore_eos=True)
+    assert (result.num_kept, [drafts.num_catch_up_tokens for drafts in read if drafts.depths]) == (0, [49])
+
+
+async def test_a_finished_sequence_is_released_by_the_very_next_call(zoo):
+    async with open_stack(zoo.model(), policy="off") as stack:
+        steps = record_steps(stack)
+        await asyncio.gather(*(stack.client.generate(PROMPT, max_tokens=n, ignore_eos=True) for n in (5, 20, 40)))
+        await eventually(stack.holds_nothing)
+    for before, after in itertools.pairwise(steps):
+        assert set(after.batch.released_ids) == set(before.batch.sequence_ids) - set(after.batch.sequence_ids)
+
+
+async def test_r2_a_lease_is_renewed_through_a_step_that_outlasts_it(zoo):
+    async with open_stack(zoo.model(), lease=1.0) as stack:
+        under_way = [set()]
+        slow_down(stack.verifier, rpc.VERIFY, 2.5, under_way)
+        call = asyncio.create_task(stack.client.generate(PROMPT, max_tokens=1))
+        await eventually(lambda: len(under_way) > 1)
+        await asyncio.sleep(2)
+        assert await stack.queue.claim(Room("another", 0, 1, 1), True, 0) == []
+        assert (await call).num_output_tokens == 1
+
+
+async def test_the_last_lane_drains_what_it_has_and_what_waits(zoo):
+    async with open_stack(zoo.model(), max_num_seqs=1) as stack:
+        slow_down(stack.verifier, rpc.VERIFY, 0.002, [set()])
+        calls = asyncio.gather(*(stack.client.generate(PROMPT, **LONG) for _ in range(3)))
+        await eventually(lambda: len(stack.queue._records) == 3)
+        await stack.lane.drain(60)
+        status = await stack.queue.status()
+        assert (len(status.lanes), status.num_unfinished) == (0, 0)
+        assert [result.num_output_tokens for result in await calls] == [100] * 3
+
+
+async def test_a_lane_whose_drain_time_is_up_hands_back_every_token_that_it_has(zoo):
+    async with open_stack(zoo.model(), policy="off") as stack:
+        slow_down(stack.verifier, rpc.VERIFY, 0.02, [set()])
+        async with contextlib.aclosing(stack.client.stream(PROMPT, **LONG)) as stream:
+            await anext(stream)
+            await stack.lane.drain(0)
+            [claim] = await stack.queue.claim(Room("another", 0, 1, 1), True, 0)
+        await eventually(stack.holds_nothing)
+    output = claim.request.token_ids[len(PROMPT) :]
+    assert (claim.num_lapses, output) == (0, reference.sample(zoo.model(), PROMPT, len(output))) and output

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import subprocess
 import uuid
+from urllib.parse import urlsplit
 
 import pytest
 from redis.asyncio import Redis
@@ -12,9 +14,12 @@ from draftline.transport import check_port
 from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus
 from tests.services.scheduler.test_queue_contract import claim, ids_of, room, send, step, submit
 from tests.support import reference
+from tests.support.programs import find_program, redis_server
 from tests.support.stack import open_stack
 
 pytestmark = pytest.mark.redis
+
+USER = ["--user", "lane", "on", ">p@ss/word", "~draftline:*", "+@all"]
 
 
 def open_queue(url, name=None, revision="r1", **limits):
@@ -142,3 +147,54 @@ async def test_an_unreachable_redis_is_named_without_its_password():
         with pytest.raises(DraftlineError, match=f"Redis at 127.0.0.1:{port}") as raised:
             await queue.check()
     assert (raised.value.code, "hunter2" in str(raised.value)) == ("UNAVAILABLE", False)
+
+
+async def test_r1_a_commit_whose_reply_is_lost_is_resent_and_lands_once(redis_url):
+    cuts = []
+
+    async def relay(client_reader, client_writer):
+        server_reader, server_writer = await asyncio.open_connection("127.0.0.1", urlsplit(redis_url).port)
+        with contextlib.closing(client_writer), contextlib.closing(server_writer):
+            while command := await client_reader.read(1 << 20):
+                server_writer.write(command)
+                reply = await server_reader.read(1 << 20)
+                if b"\r\ncommit\r\n" in command and not cuts:
+                    return cuts.append(reply)
+                client_writer.write(reply)
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as proxy:
+        url = f"redis://127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
+        async with open_queue(redis_url, "q13") as gateway, open_queue(url, "q13") as lane:
+            await submit(gateway, "a")
+            commit = step((await claim(lane))[0], 2, [3, 4])
+            assert (await send(lane, [commit]), len(cuts)) == ([True], 1)
+            assert (await gateway.read(1), await gateway.read(0.001)) == (commit.updates, [])
+
+
+async def test_tls_and_a_password_work_and_a_wrong_one_is_not_shown(tmp_path):
+    cert, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", check_port("127.0.0.1", 0)
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=IP:127.0.0.1"]
+    new_key = ["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1", "-nodes", "-keyout", key]
+    command = [find_program("openssl", "Install OpenSSL."), "req", "-x509", *new_key, "-out", cert, *subject]
+    await asyncio.to_thread(subprocess.run, command, check=True, capture_output=True)
+    tls = ["--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key, "--tls-auth-clients", "no"]
+
+    with redis_server(tmp_path, *tls, "--user", "default", "on", "nopass", "-@all", "+ping", *USER):
+        async with open_queue(f"rediss://lane:p%40ss%2Fword@127.0.0.1:{port}?ssl_ca_certs={cert}") as queue:
+            await submit(queue, "a")
+            assert ids_of(await claim(queue)) == "a"
+        for url, cause in [
+            (f"rediss://lane:hunter2@127.0.0.1:{port}?ssl_ca_certs={cert}", "invalid username-password"),
+            (f"rediss://lane:hunter2@127.0.0.1:{port}", "certificate verify failed"),
+        ]:
+            async with open_queue(url) as queue:
+                with pytest.raises(DraftlineError, match=cause) as raised:
+                    await queue.check()
+            assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("url", ["redis://:hun/ter2@host:6379", "redis://:hun#ter2@host", "redis://:12/ter2@host"])
+def test_a_password_that_breaks_the_url_is_not_shown(url):
+    with pytest.raises(DraftlineError, match="percent") as raised:
+        open_queue(url)
+    assert "ter2" not in str(raised.value)

@@ -23,6 +23,7 @@ class Totals:
     tokens: int = 0
     ms: float = 0
     proposals: int = 0
+    selections: int = 0
     kept: np.ndarray = 0
     drafted: Counter = field(default_factory=Counter)  # steps, by drafter and sequence
 
@@ -74,8 +75,13 @@ class SimulatedLane:
             batch = {"sequence_ids": range(self.first_id, self.first_id + count), "lengths": self.lengths.tolist()}
             proposed = [self._propose(plan, acceptance, confidence) for plan in self.plans]
             drafts, kept, num_right = [message for message, _ in proposed], np.zeros(count, int), 0
-            if drafts:
-                selected = self.selector.select(SelectRequest(drafts=drafts, **batch))
+            asking, unasked = SelectRequest(drafts=drafts, **batch), None
+            if len(drafts) == 1 and count + len(drafts[0].token_ids) <= self.advice.num_free_rows:
+                kept[np.array(drafts[0].sequence_ids) - self.first_id] = drafts[0].depths
+                unasked, num_right = asking, proposed[0][1]
+            elif drafts:
+                totals.selections += 1
+                selected = self.selector.select(asking)
                 kept = np.array(selected.num_kept)
                 num_right = np.array([right for _, right in proposed])[selected.draft_indices, range(count)]
             self.advice = self.selector.plan(
@@ -85,6 +91,7 @@ class SimulatedLane:
                     num_new_tokens=self.new.tolist(),
                     new_token_ids=[RIGHT] * self.new.sum(),
                     timings=self.timings,
+                    unasked=unasked,
                     **batch | plan_fields,
                 )
             )

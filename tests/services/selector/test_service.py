@@ -245,3 +245,10 @@ def test_the_policy_follows_its_file_and_stays_when_that_breaks(tmp_path, caplog
     )
     path.write_bytes(saved)
     assert (lane.status().policy, lane.run(5, 0.9).proposals) == ("off", 1)
+
+
+@pytest.mark.parametrize(("count", "asks"), [(4, False), (32, True)])
+def test_select_is_asked_only_when_drafts_compete_for_rows(count, asks):
+    lane = SimulatedLane("adaptive", tables.staircase(128), count, draft_table=tables.draft_table(0.001))
+    totals = lane.run(50, 0.8)
+    assert (totals.proposals, totals.selections) == (49, 49 * asks)

@@ -59,6 +59,8 @@ class RedisQueue:
         }
         try:
             parts = urlsplit(url)
+            if parts.scheme != "unix" and "@" in parts.path + parts.fragment + parts.query.partition("=")[0]:
+                raise ValueError  # part of the password would pass for the address
             self._place = parts.path if parts.scheme == "unix" else f"{parts.hostname}:{parts.port or 6379}"
             # Blocking reads have a pool of their own, so that they never starve the writes.
             self._writer, self._reader = (
@@ -66,7 +68,9 @@ class RedisQueue:
             )
         except ValueError:
             # The library's message could quote the password.
-            raise DraftlineError("--redis is not a Redis URL. Write it as redis://[:PASSWORD@]HOST:PORT.") from None
+            raise DraftlineError(
+                "--redis is not a Redis URL. Write it as redis://[:PASSWORD@]HOST:PORT, and percent-encode PASSWORD."
+            ) from None
         self._script = self._writer.register_script(files(__package__).joinpath("scripts.lua").read_bytes())
 
     @contextlib.asynccontextmanager
