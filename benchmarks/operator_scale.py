@@ -15,7 +15,7 @@ import psutil
 
 from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.redis import RedisQueue
-from draftline_operator.kube.api import MERGE_PATCH, Api, ApiError
+from draftline_operator.kube.api import MERGE_PATCH, Api
 from draftline_operator.objects import API_VERSION, TABLE, Object, condition_of, name_of
 from draftline_proto.v1.queue_pb2 import QueuedRequest
 from tests.operator.control_plane import control_plane
@@ -42,13 +42,14 @@ def full_table(role: str) -> str:
 
 
 def play_the_jobs(api: Api, num_models: int) -> bool:
-    for job in api.call("GET", "Job")["items"]:
-        with contextlib.suppress(ApiError):
-            table = job["metadata"]["labels"][TABLE]
-            result = {"job": name_of(job), "tables": full_table(table.split("-")[-2])}
-            api.call("PATCH", "CostTable", f"{table}/status", {"status": {"result": result}}, MERGE_PATCH)
-            wait_until(lambda table=table: "trigger" not in api.call("GET", "CostTable", table)["status"])
-            api.call("DELETE", "Job", name_of(job), {"propagationPolicy": "Background"})
+    time.sleep(1)
+    for job in api.call("GET", "Job", fieldSelector="status.successful=0")["items"]:
+        table, now = job["metadata"]["labels"][TABLE], job["metadata"]["creationTimestamp"]
+        result = {"job": name_of(job), "tables": full_table(table.split("-")[-2])}
+        api.call("PATCH", "CostTable", f"{table}/status", {"status": {"result": result}}, MERGE_PATCH)
+        conditions = [{"type": kind, "status": "True"} for kind in ("SuccessCriteriaMet", "Complete")]
+        status = {"succeeded": 1, "startTime": now, "completionTime": now, "conditions": conditions}
+        api.call("PATCH", "Job", f"{name_of(job)}/status", {"status": status}, MERGE_PATCH)
     models = api.call("GET", "SpeculativeModel")["items"]
     return sum(condition_of(model, "Profiled").get("reason") == "Measured" for model in models) == num_models
 

@@ -1,4 +1,4 @@
-"""The level-triggered loop: on any change, and every few seconds, each model is planned afresh from what is."""
+"""The level-triggered loop: when anything of a model changes, and every few seconds, it is planned afresh."""
 
 import logging
 import threading
@@ -21,8 +21,9 @@ from draftline_operator.plan.state import Memory, Observed, Settings, queue_name
 
 log = logging.getLogger(__name__)
 
-_KINDS = ("SpeculativeModel", "CostTable", "Deployment", "Service", "ConfigMap", "Job", "Pod", "Node")
 _TICK_S = 2.0
+_REPLAN_S = 6.0  # when only time has passed
+_OWNED = ("CostTable", "Deployment", "Service", "ConfigMap", "Job", "Pod")
 _GATHER_S = 0.1  # changes come in bursts
 
 
@@ -31,6 +32,8 @@ class _Tended:
     writer: Writer
     memory: Memory
     last_error: str = ""
+    inputs: object = None  # of its last plan
+    planned_at: float = 0.0
 
 
 class Operator:
@@ -39,7 +42,7 @@ class Operator:
         self._api = api
         self._settings = settings
         self._wake = threading.Event()
-        self._mirrors = {kind: Mirror(api, kind, self._wake.set) for kind in _KINDS}
+        self._mirrors = {kind: Mirror(api, kind, self._wake.set) for kind in ("SpeculativeModel", "Node", *_OWNED)}
         self._load = LoadReader(redis_url, lambda: map(queue_name, self._mirrors["SpeculativeModel"].all()))
         self._writer = Writer(api, self._mirrors)
         self._tended: dict[str, _Tended] = {}  # by uid
@@ -74,7 +77,7 @@ class Operator:
             self._writer.delete(job)
 
         owned: dict[str, defaultdict[str, list[Object]]] = {}
-        for kind in ("CostTable", "Deployment", "Job", "Pod"):
+        for kind in _OWNED:
             owned[kind] = defaultdict(list)
             for thing in self._mirrors[kind].all():
                 owned[kind][thing["spec"]["model"] if kind == "CostTable" else label_of(thing, MODEL)].append(thing)
@@ -92,6 +95,16 @@ class Operator:
         fresh = _Tended(Writer(self._api, self._mirrors), Memory())
         tended = self._tended.setdefault(model["metadata"]["uid"], fresh)
         reading = self._load.get(queue_name(model))
+        inputs = (
+            [thing["metadata"]["resourceVersion"] for things in ([model], *own.values()) for thing in things],
+            self._mirrors["Node"].num_changes,
+            reading.status and reading.status.num_unfinished,
+            num_free_jobs > 0,
+            tended.writer.refusal,
+        )
+        if inputs == tended.inputs and time.monotonic() - tended.planned_at < _REPLAN_S:
+            return False
+        tended.inputs, tended.planned_at = inputs, time.monotonic()
         observed = Observed(
             model,
             self._settings,

@@ -67,12 +67,23 @@ def test_a_new_type_is_measured_but_a_new_node_of_a_known_type_is_not():
 
 
 def test_a_pool_that_shrinks_to_nothing_and_returns_is_not_measured_again():
-    world = on_gpus("H100", "L4").finish_all()
+    world = on_gpus("H100", "L4")
+    world.finish(world.running_jobs()[0], device="other").finish_all()
 
     gone = world.nodes.pop()
     assert len(world.settle().files()) == 2
     world.nodes.append(gone)
     assert world.settle().running_jobs() == []
+
+
+def test_of_two_tables_for_the_same_hardware_selectors_get_the_better():
+    world = on_gpus("H100").finish_all()
+
+    world.nodes = [node("relabelled", "H100-renamed")]
+    [job] = world.settle().running_jobs()
+    assert list(world.finish(job).files()) == [f"{name_of(world.table_of(job))}.json"]
+    supply(world, table_text())
+    assert list(world.files()) == ["mine.json"]
 
 
 def test_the_job_of_a_type_that_has_gone_is_given_up():

@@ -33,8 +33,8 @@ def test_load_fills_the_groups_in_order_and_at_once(num_requests, h100, l4):
 def test_lanes_go_only_when_a_whole_window_has_not_needed_them():
     world = World(lanes=[{"maxReplicas": 9, "targetRequests": 1}], autoscaling={"scaleDownSeconds": 100})
 
-    steps = [(5, 0), (3, 50), (0, 49), (0, 2), (0, 48), (0, 2)]
-    assert [under_load(world, *step)["default"] for step in steps] == [5, 5, 5, 3, 3, 1]
+    steps = [(5, 0), (3, 1000), (0, 50), (0, 49), (0, 2), (0, 48), (0, 2)]
+    assert [under_load(world, *step)["default"] for step in steps] == [5, 5, 5, 5, 3, 3, 1]
 
 
 def test_a_restarted_operator_waits_a_window_before_it_scales_down():

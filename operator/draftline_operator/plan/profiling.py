@@ -47,10 +47,11 @@ def plan_profiling(observed: Observed, revision: Revision, is_rolling: bool, pla
     supplied = {name: _check_supplied(table) for name, table in live.items() if "tables" in table["spec"]}
     covered = {_place(live[name]) for name, (status, _) in supplied.items() if _is_for(status, revision)}
     needs = _needs(observed, revision, covered)
-    states = _plan_needed(observed, live, needs, plan) | supplied
-    states |= _plan_others(observed, revision, is_rolling, needs, covered, states, plan)
+    needed = _plan_needed(observed, live, needs, plan)
+    others = _plan_others(observed, revision, is_rolling, needs, covered, supplied | needed, plan)
 
-    files, users = _files(states), _count_users(observed)
+    files, users = _files(supplied, needed, others), _count_users(observed)
+    states = supplied | needed | others
     for name, (status, ready) in states.items():
         status = status if users is None else status | {"lanes": users[f"{name}.json"]}
         plan.table_statuses[name] = with_conditions(status, live[name], [ready], observed.now)
@@ -101,16 +102,25 @@ def _plan_others(
     return kept
 
 
-def _files(states: _States) -> dict[str, str]:
-    """As many as fit, in order. The state of one that doesn't is changed to say so."""
+def _files(*ranks: _States) -> dict[str, str]:
+    """As many as fit, by rank. The state of one that doesn't is changed to say so.
+
+    A ConfigMap's files are all of one age, so a selector would choose blindly between two for the same hardware.
+    """
     files: dict[str, str] = {}
-    for name, (status, _) in states.items():
-        text = results.usable_file(status.get("tables", ""))
-        if sum(map(len, files.values())) + len(text) > _MAX_CONFIG_BYTES:
-            message = "The model's tables exceed 1 MB together. Delete some, or narrow its placement."
-            states[name] = status, Condition("Ready", False, "Invalid", message)
-        elif text:
-            files[f"{name}.json"] = text
+    taken: set[str] = set()
+    for states in ranks:
+        outranked = set(taken)
+        for name, (status, _) in states.items():
+            result = results.usable(status.get("tables", ""))
+            if not result or result.subjects <= outranked:
+                continue
+            if sum(map(len, files.values())) + len(result.text) > _MAX_CONFIG_BYTES:
+                message = "The model's tables exceed 1 MB together. Delete some, or narrow its placement."
+                states[name] = status, Condition("Ready", False, "Invalid", message)
+            else:
+                files[f"{name}.json"] = result.text
+                taken |= result.subjects
     return files
 
 

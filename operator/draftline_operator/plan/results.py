@@ -14,6 +14,7 @@ class Result:
     text: str  # without spaces, or fields that this release doesn't know
     device: str
     target_revisions: tuple[str, ...]
+    subjects: frozenset[str]  # what each of its tables is of, as a selector would match it
 
 
 @lru_cache(1024)  # every plan asks again
@@ -24,7 +25,8 @@ def _parse(text: str) -> Result | str:
         return str(error)
     revisions = tuple(table.identity.revision for table in tables if table.kind == "verify")
     tidy = json.dumps(json.loads(dump_tables(tables)), separators=(",", ":"))
-    return Result(text if tidy == text else tidy, tables[0].identity.device[:256], revisions)
+    subjects = frozenset(table.kind + table.identity.model_dump_json(exclude={"model"}) for table in tables)
+    return Result(text if tidy == text else tidy, tables[0].identity.device[:256], revisions, subjects)
 
 
 def check(text: str, role: str) -> Result:
@@ -44,7 +46,6 @@ def fits(text: str, revision: Revision) -> bool:
     )
 
 
-def usable_file(text: str) -> str:
-    """Empty if it is broken."""
+def usable(text: str) -> Result | None:
     result = _parse(text)
-    return result.text if isinstance(result, Result) else ""
+    return result if isinstance(result, Result) else None

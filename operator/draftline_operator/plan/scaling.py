@@ -37,7 +37,8 @@ def plan_scale(observed: Observed) -> Scale:
             condition = Condition("Autoscaling", True, old["reason"], old["message"])
     else:
         needed, is_enough = _lanes_for(spec, observed.queue.num_unfinished)
-        demand = demand or ((now, total),)
+        # What the last plan needed was needed until now.
+        demand = (*demand[:-1], (now, demand[-1][1] if demand else total))
         window_s = spec.autoscaling.scale_down_seconds
         demand = (*((at, count) for at, count in demand if count > needed and now - at < window_s), (now, needed))
         total = demand[0][1]
