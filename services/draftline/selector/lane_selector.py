@@ -106,7 +106,7 @@ class LaneSelector:
         if step.is_overlapped:
             step.beside_ms = sum(offer.draft_ms for record, offer in offers.items() if record.has_own_hardware)
         listed = list(offers.values())
-        kept, sources = (listed[0].depths, np.zeros(0)) if keeps_all else self._keep(listed, step)
+        kept, sources = (listed[0].depths, np.zeros(0, np.int64)) if keeps_all else self._keep(listed, step)
         budget = int(kept.sum())
         self._selected[request.cohort] = _Selected(offers, len(ids), budget)
         return SelectResponse(
