@@ -18,7 +18,8 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPE, SLOT = "test.draftline.dev/type", "test.draftline.dev/slot"
 API_KEY = "open-sesame"
 STORY = {"messages": [{"role": "user", "content": "Tell a long story."}], "temperature": 1.0, "seed": 7}
-STORY |= {"max_tokens": 400, "ignore_eos": True}
+STORY |= {"ignore_eos": True}
+SHORT, LONG = 150, 700  # tokens; the long one outlasts a kill
 
 
 class Scenario:
@@ -47,7 +48,7 @@ class Scenario:
             "monitoring": {"dashboard": {"enabled": True}},
             "model": self.model,
         }
-        self.story = None
+        self.stories = {}
 
     def steps(self):
         return [
@@ -82,7 +83,7 @@ class Scenario:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         with self._client() as client:
             text = client.generate(messages=question, max_tokens=16, temperature=0).text
-            self.story = client.generate(**STORY).text
+            self.stories = {length: client.generate(**STORY, max_tokens=length).text for length in (SHORT, LONG)}
         with self.space.forwarded("service/draftline", 8000) as address:
             body = {"model": TARGET, "messages": question, "max_tokens": 16, "temperature": 0}
             assert _post(address, body, API_KEY)["choices"][0]["message"]["content"] == text
@@ -114,7 +115,7 @@ class Scenario:
             def load_until(condition):
                 texts = []
                 while not condition():
-                    texts.append(client.generate(**STORY).text)
+                    texts.append(client.generate(**STORY, max_tokens=SHORT).text)
                 return texts
 
             seen = []
@@ -128,17 +129,20 @@ class Scenario:
             texts = [text for load in loads for text in load.result()]
             # One stream is load for one lane, so it is under way when the other goes.
             texts += load_until(lambda: len(self.space.pods("lane")) == 1)
-        assert set(texts) == {self.story}
+        assert set(texts) == {self.stories[SHORT]}
         return (
             f"1 to 2, decided {decided_s:.1f} s after the load, and back; all {len(texts)} streams gave the same text"
         )
 
     def delete_a_lane_mid_stream(self):
-        for grace in ([], ["--grace-period=1"]):
+        for length, grace in [(SHORT, []), (LONG, ["--grace-period=1"])]:
             self._wait_for("Reconciling", "UpToDate")
             [lane] = wait_for("one lane", lambda: len(pods := self.space.pods("lane")) == 1 and pods)
-            with self._mid_stream():
+            with self._mid_stream(length):
                 self.space.kubectl("delete", "pod", name_of(lane), "--wait=false", *grace)
+            if grace:
+                with self._client() as client:
+                    assert {each.host for each in client.status().lanes} - {name_of(lane)}, "It ended before the kill."
             self.space.kubectl("wait", "--for=delete", f"pod/{name_of(lane)}", "--timeout=600s")
         return "the text is unchanged, both when it drains and when it is killed"
 
@@ -153,7 +157,7 @@ class Scenario:
     def upgrade_with_no_room(self):
         password, [old] = self.space.get("secret", "draftline-redis")["data"], self.space.pods("lane")
         self.lanes["maxNumSeqs"] = 32
-        with self._mid_stream(lambda: self._upgrade(), lambda: name_of(old) in self._stopping("lane")):
+        with self._mid_stream(SHORT, self._upgrade, lambda: name_of(old) in self._stopping("lane")):
             pass
         self._wait_for("Reconciling", "UpToDate")
         assert name_of(old) not in map(name_of, self.space.pods("lane"))
@@ -163,12 +167,12 @@ class Scenario:
     def roll_out_other_weights_with_no_room(self):
         [gateway], [lane] = self.space.pods("gateway"), self.space.pods("lane")
         with self._mid_stream(
-            lambda: self._upgrade(loadFormat="dummy"), lambda: name_of(gateway) in self._stopping("gateway")
+            LONG, lambda: self._upgrade(loadFormat="dummy"), lambda: name_of(gateway) in self._stopping("gateway")
         ):
             assert name_of(lane) not in self._stopping("lane")
         self._wait_for("Reconciling", "UpToDate")
         with self._client() as client:
-            assert not self.story.startswith(client.generate(**STORY | {"max_tokens": 20}).text)
+            assert not self.stories[SHORT].startswith(client.generate(**STORY, max_tokens=20).text)
         assert len(self.space.get("deployments", "--selector=draftline.dev/model")) == 3
         return "open streams ended on the old weights, and new ones get the new"
 
@@ -249,19 +253,19 @@ class Scenario:
             yield client
 
     @contextlib.contextmanager
-    def _mid_stream(self, start=lambda: None, has_begun=lambda: True):
+    def _mid_stream(self, length, start=lambda: None, has_begun=lambda: True):
         """Streams the story again and again. The block runs part-way through one, once the change has begun."""
         with self._client() as client:
             start()
             is_last = False
             while not is_last:
                 text = ""
-                for index, piece in enumerate(client.stream(**STORY)):
+                for index, piece in enumerate(client.stream(**STORY, max_tokens=length)):
                     text += piece.text
                     if not is_last and index % 10 == 0 and has_begun():
                         is_last = True
                         yield
-                assert text == self.story
+                assert text == self.stories[length]
 
 
 def _post(address, body, key):

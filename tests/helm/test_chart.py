@@ -62,12 +62,15 @@ def test_a_mistake_in_the_values_is_named(values, words):
 
 def test_values_as_people_write_them_mean_what_they_say():
     lines = ["image:", "  tag: 20260101", "model:", "  target: a/b", "  policy: off", "  servedModelName: '{{ x }}: y'"]
+    lines += ["  maxStepSlowdown: '2.5'", "  maxModelLen: 10000000"]
     objects = render("\ufeff" + "\r\n".join(lines))
 
     assert container(objects["Deployment", "draftline-operator"])["image"] == "localhost/draftline:20260101"
     assert objects["SpeculativeModel", "draftline"]["spec"] == {
         "target": "a/b",
         "policy": "off",
+        "maxStepSlowdown": 2.5,
+        "maxModelLen": 10_000_000,
         "servedModelName": "{{ x }}: y",
     }
 
