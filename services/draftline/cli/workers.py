@@ -46,6 +46,16 @@ def find_model(name: str, is_dummy: bool = False, revision: str | None = None) -
     return checkpoint
 
 
+def find_any_target(settings: Settings) -> Checkpoint:
+    """For the gateway and the drafters, which don't run it, and so serve whatever a verifier can."""
+    return Checkpoint.find(settings.model, settings.load_format == "dummy", settings.revision)
+
+
+def engine_args(settings: Settings) -> list[str]:
+    """With nothing to draft, vLLM is set up without speculation, which limits it less."""
+    return ["spec_tokens=0"] * (settings.engine == "vllm" and not settings.drafts_in_use) + settings.engine_arg
+
+
 def find_target(settings: Settings) -> Checkpoint:
     if settings.engine_arg:
         key = settings.engine_arg[0].partition("=")[0]
