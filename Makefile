@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*/*.[ch])
 
-.PHONY: install run serve format lint test test-all test-cluster proto bench programs cluster-programs
+.PHONY: install run serve format lint test test-all test-cluster gpu-check proto bench programs cluster-programs
 
 install: .venv/.installed
 
@@ -26,15 +26,19 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: .venv/.installed-dev .tools/makers/.installed programs
+test: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
 	$(BIN)/pytest -m "not slow"
 
-test-all: .venv/.installed-dev .tools/makers/.installed programs
+test-all: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
 	scripts/install-clients
 	$(BIN)/pytest
 
 test-cluster: install cluster-programs
 	PATH="$$PATH:$(CURDIR)/$(BIN)" $(BIN)/python -m tests.cluster
+
+# It installs nothing, so that it runs on a machine that is offline.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu
 
 proto: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/generate-protos proto
@@ -66,6 +70,8 @@ $(BIN)/python:
 	@touch .venv/.installed $@
 
 .tools/makers/.installed: tests/support/makers/requirements.txt | $(BIN)/python
-	rm -rf $(@D)
+.tools/triton/.installed: tests/gpu/requirements.txt | $(BIN)/python
+.tools/makers/.installed .tools/triton/.installed:
+	rm -rf $(@D) && mkdir -p $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@

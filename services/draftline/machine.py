@@ -5,8 +5,6 @@ import os
 import platform
 from pathlib import Path
 
-import psutil
-
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -26,6 +24,8 @@ def compute_threads() -> int:
     """OMP_NUM_THREADS, or else one for each core within the affinity mask and the cgroup's quota."""
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
+    import psutil  # not at the top, since `make gpu-check` does without it
+
     count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         count = min(count, len(os.sched_getaffinity(0)))
@@ -36,6 +36,8 @@ def compute_threads() -> int:
 
 
 def free_memory_bytes() -> int:
+    import psutil
+
     free = int(psutil.virtual_memory().available)
     for limit, stat, used in [
         ("memory.max", "memory.stat", "anon"),

@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from draftline.costs.table import DraftTable, VerifyTable
+if TYPE_CHECKING:  # `make gpu-check` profiles without pydantic
+    from draftline.costs.table import DraftTable, VerifyTable
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
@@ -46,7 +48,7 @@ class VerifyCosts:
     Every other series counts as an offset from that one, so it needs only a few points.
     """
 
-    def __init__(self, table: VerifyTable) -> None:
+    def __init__(self, table: "VerifyTable") -> None:
         self.table = table
         series: dict[tuple[int, int], list[tuple[float, float]]] = defaultdict(list)
         for point in table.points:
@@ -92,7 +94,7 @@ class VerifyCosts:
 
 
 class DraftCosts:
-    def __init__(self, table: DraftTable) -> None:
+    def __init__(self, table: "DraftTable") -> None:
         self.table = table
         series: dict[int, list[tuple[float, float]]] = defaultdict(list)
         for point in table.points:
