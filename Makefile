@@ -4,6 +4,8 @@ DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Many tests wait for other processes, so three at a time suit even two cores. A file's tests share their servers.
+PYTEST := OMP_NUM_THREADS=1 GOMP_SPINCOUNT=1000 $(BIN)/pytest --numprocesses 3 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*/*.[ch])
 
 .PHONY: install run serve format lint test test-all test-cluster gpu-check proto bench programs cluster-programs
@@ -27,11 +29,11 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
 test: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
 	scripts/install-clients
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-cluster: install cluster-programs
 	PATH="$$PATH:$(CURDIR)/$(BIN)" $(BIN)/python -m tests.cluster
@@ -43,9 +45,10 @@ gpu-check:
 proto: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/generate-protos proto
 
-bench: install
+bench: install programs
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/one_client.py --model $(MODEL) --draft $(DRAFT) --prompts examples/prompts.txt
+	$(BIN)/python benchmarks/scheduler.py
 
 programs: cluster-programs
 	scripts/install-program redis-server

@@ -17,3 +17,12 @@ def variant(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _two_threads():
+    """Whatever OMP_NUM_THREADS says, so that the sharing of work is tested."""
+    before = torch.get_num_threads()
+    native.set_threads(2)
+    yield
+    native.set_threads(before)

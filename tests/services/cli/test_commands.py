@@ -46,6 +46,7 @@ def test_generate_prints_the_same_json_lines_in_every_mode(zoo, expected, tmp_pa
     result = draftline(
         *("generate", zoo.model(), PROMPTS[0], "--prompts", tmp_path / "prompts.txt", "--concurrency=3", *SAMPLING),
         *("--draft", zoo.drafter(), "--policy=fixed:3", "--dtype=float64", *flags),
+        env={"OMP_NUM_THREADS": "2"},
     )
     assert result.returncode == 0, result.stderr
     assert [line["token_ids"] for line in lines_of(result)] == expected
