@@ -59,7 +59,8 @@ def main():
             print(f"ok {step.__name__.replace('_', ' ')} ({time.monotonic() - started:.0f} s): {outcome}", flush=True)
     except Exception:
         print(f"FAILED {step.__name__.replace('_', ' ')}\n{traceback.format_exc()}")
-        print(space.kubectl("get", "pods,jobs,draftline", "--output=wide"), space.kubectl("events"), flush=True)
+        print(space.kubectl("get", "pods,jobs,draftline", "--output=wide"))
+        print(space.kubectl("events", "--for=specmodel/draftline"), flush=True)
         sys.exit(1)
     finally:
         space.helm("uninstall", "draftline", "--ignore-not-found")

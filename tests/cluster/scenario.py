@@ -110,6 +110,9 @@ class Scenario:
         return f"measured again, and with no restart the selector uses {', '.join(used)}"
 
     def scale_up_and_down(self):
+        """A Job holds the second slot, and has to give way."""
+        self._ask_for_a_profile("while scaling")
+        wait_for("a Job", self._has_job_in_a_slot)
         with self._client() as client, ThreadPoolExecutor(4) as pool:
 
             def load_until(condition):
@@ -129,10 +132,10 @@ class Scenario:
             texts = [text for load in loads for text in load.result()]
             # One stream is load for one lane, so it is under way when the other goes.
             texts += load_until(lambda: len(self.space.pods("lane")) == 1)
+        assert self.space.get("events", "--field-selector=reason=Preempted")
+        self._wait_for("Reconciling", "UpToDate")  # which fails if that counted as the Job's failure
         assert set(texts) == {self.stories[SHORT]}
-        return (
-            f"1 to 2, decided {decided_s:.1f} s after the load, and back; all {len(texts)} streams gave the same text"
-        )
+        return f"decided {decided_s:.1f} s after the load; a Job gave way; all {len(texts)} streams gave the same text"
 
     def delete_a_lane_mid_stream(self):
         for length, grace in [(SHORT, []), (LONG, ["--grace-period=1"])]:
@@ -149,7 +152,7 @@ class Scenario:
     def fill_the_node(self):
         self._wait_for("Reconciling", "UpToDate")
         self._set_slots(1)
-        self.space.kubectl("annotate", "specmodel/draftline", "draftline.dev/profile=again")
+        self._ask_for_a_profile("on a full node")
         wait_for("no room", lambda: "Insufficient" in condition_of(self._model(), "Profiled")["message"])
         assert condition_of(self._model(), "Ready")["status"] == "True"
         return f"the lane serves on, and Profiled says: {condition_of(self._model(), 'Profiled')['message']}"
@@ -179,7 +182,7 @@ class Scenario:
     def uninstall(self):
         def left():
             kinds = run("kubectl", "api-resources", "--verbs=list", "--output=name").split()
-            kinds = [kind for kind in kinds if not kind.startswith(("events", "componentstatuses"))]
+            kinds = [kind for kind in kinds if not kind.startswith(("events", "componentstatuses", "apiservices"))]
             return {
                 f"{thing['kind']}/{name_of(thing)}"
                 for thing in self.space.get(",".join(kinds))
@@ -232,6 +235,9 @@ class Scenario:
         self.model |= model
         self.space.helm("upgrade", "draftline", CHART, "--values=-", stdin=self.values)
 
+    def _ask_for_a_profile(self, value):
+        self.space.kubectl("annotate", "--overwrite", "specmodel/draftline", f"draftline.dev/profile={value}")
+
     def _set_type(self, value):
         run("kubectl", "label", "--overwrite", "node", name_of(self.node), f"{TYPE}={value}")
 
@@ -242,6 +248,9 @@ class Scenario:
     def _containers(self):
         pods = [pod for component in ("gateway", "lane", "drafter") for pod in self.space.pods(component)]
         return {found["containerID"] for pod in pods for found in dig(pod, "status", "containerStatuses", default=[])}
+
+    def _has_job_in_a_slot(self):
+        return any(pod["status"]["phase"] == "Running" and SLOT in str(pod) for pod in self.space.pods("profiler"))
 
     def _stopping(self, component):
         return [name_of(pod) for pod in self.space.pods(component) if is_deleting(pod)]
