@@ -8,7 +8,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 GOMP_SPINCOUNT=1000 $(BIN)/pytest --numprocesses 3 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*/*.[ch])
 
-.PHONY: install run serve format lint test test-all test-cluster gpu-check proto bench programs cluster-programs
+.PHONY: install run serve format lint test test-all test-vllm test-cluster gpu-check proto bench programs cluster-programs
 
 install: .venv/.installed
 
@@ -29,11 +29,17 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports --no-logo
 
 test: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not vllm"
 
 test-all: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
 	scripts/install-clients
-	$(PYTEST)
+	$(PYTEST) -m "not vllm"
+	$(MAKE) test-vllm VLLM_TESTS=vllm
+
+VLLM_TESTS ?= vllm and not slow
+test-vllm: .tools/vllm/.installed | $(BIN)/python
+	scripts/install-program redis-server
+	PATH="$$PATH:$(CURDIR)/$(BIN)" .tools/vllm/bin/pytest tests/services/verifier -m "$(VLLM_TESTS)"
 
 test-cluster: install cluster-programs
 	PATH="$$PATH:$(CURDIR)/$(BIN)" $(BIN)/python -m tests.cluster
@@ -77,4 +83,8 @@ $(BIN)/python:
 .tools/makers/.installed .tools/triton/.installed:
 	rm -rf $(@D) && mkdir -p $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	@touch $@
+
+.tools/vllm/.installed: scripts/install-vllm $(BUILD_INPUTS)
+	PYTHON=$(PYTHON) scripts/install-vllm
 	@touch $@

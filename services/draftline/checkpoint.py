@@ -79,11 +79,21 @@ class Checkpoint:
         from transformers import CONFIG_MAPPING  # takes seconds, which a mistyped name needn't wait for
 
         settings = self.read_json("config.json")
+        kind = _CONFIG_CLASSES.get(named := str(settings.get("model_type")), named)
+        if kind not in CONFIG_MAPPING:
+            raise DraftlineError(
+                f"Model {self.name!r} has the model_type {named!r}, which transformers doesn't know. "
+                "Use another model: code that comes with a checkpoint is never run."
+            )
         try:
-            kind = _CONFIG_CLASSES.get(settings["model_type"], settings["model_type"])
             return CONFIG_MAPPING[kind].from_dict(settings | {"model_type": kind})
         except Exception as error:  # its validators raise many kinds
             raise self.broken("config.json", error) from error
+
+    @property
+    def text_config(self) -> Any:
+        """The same, or in a model that also reads images or sound, that of its language model."""
+        return self.config.get_text_config()
 
     @property
     def has_tokenizer(self) -> bool:
@@ -102,8 +112,9 @@ class Checkpoint:
             raise self.broken("the tokenizer", error) from error
 
     def context_limit(self, requested: int | None) -> int:
-        limit = int(self.config.max_position_embeddings)
-        rope = self.config.rope_parameters or {}
+        if (stated := getattr(self.text_config, "max_position_embeddings", requested)) is None:
+            raise DraftlineError(f"The config.json of {self.name!r} states no context length. Give --max-model-len.")
+        limit, rope = int(stated), getattr(self.text_config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "yarn" and rope.get("factor"):
             # Such configs often leave max_position_embeddings at its length before scaling.
             limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))

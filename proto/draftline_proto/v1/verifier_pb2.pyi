@@ -32,6 +32,7 @@ class VerifierInfo(_message.Message):
     COST_TABLE_JSON_FIELD_NUMBER: _builtins.int
     HARDWARE_ID_FIELD_NUMBER: _builtins.int
     HAS_ATTACHED_DRAFTERS_FIELD_NUMBER: _builtins.int
+    LIMITS_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     kv_cache_tokens: _builtins.int
     """The size of the whole KV cache, and of one of its blocks."""
@@ -46,6 +47,8 @@ class VerifierInfo(_message.Message):
     """Whether the Drafter service answers at this address too, for drafters that need the target's hidden states."""
     @_builtins.property
     def identity(self) -> _worker_pb2.Identity: ...
+    @_builtins.property
+    def limits(self) -> Global___EngineLimits: ...
     def __init__(
         self,
         *,
@@ -57,14 +60,61 @@ class VerifierInfo(_message.Message):
         cost_table_json: _builtins.str = ...,
         hardware_id: _builtins.str = ...,
         has_attached_drafters: _builtins.bool = ...,
+        limits: Global___EngineLimits | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cost_table_json", b"cost_table_json", "hardware_id", b"hardware_id", "has_attached_drafters", b"has_attached_drafters", "identity", b"identity", "kv_cache_tokens", b"kv_cache_tokens", "max_model_len", b"max_model_len", "max_prompt_rows", b"max_prompt_rows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cost_table_json", b"cost_table_json", "hardware_id", b"hardware_id", "has_attached_drafters", b"has_attached_drafters", "identity", b"identity", "kv_cache_tokens", b"kv_cache_tokens", "limits", b"limits", "max_model_len", b"max_model_len", "max_prompt_rows", b"max_prompt_rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___VerifierInfo: _TypeAlias = VerifierInfo  # noqa: Y015
+
+@_typing.final
+class EngineLimits(_message.Message):
+    """What an engine lacks. Each field's default means no limit."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MAX_DEPTH_FIELD_NUMBER: _builtins.int
+    HAS_OWN_NOISE_FIELD_NUMBER: _builtins.int
+    NEEDS_ONE_COHORT_FIELD_NUMBER: _builtins.int
+    UNSUPPORTED_SAMPLING_FIELD_NUMBER: _builtins.int
+    MAX_TEMPERATURE_FIELD_NUMBER: _builtins.int
+    max_depth: _builtins.int
+    """Deeper drafts are trimmed."""
+    has_own_noise: _builtins.bool
+    """It picks with noise that drafters can't share, so their best draft is their argmax."""
+    needs_one_cohort: _builtins.bool
+    """It is slow when one batch differs much from the last, as those of two cohorts do."""
+    max_temperature: _builtins.float
+    @_builtins.property
+    def unsupported_sampling(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Names of Sampling's fields that must be zero or empty."""
+
+    def __init__(
+        self,
+        *,
+        max_depth: _builtins.int | None = ...,
+        has_own_noise: _builtins.bool = ...,
+        needs_one_cohort: _builtins.bool = ...,
+        unsupported_sampling: _abc.Iterable[_builtins.str] | None = ...,
+        max_temperature: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_depth", b"_max_depth", "_max_temperature", b"_max_temperature", "max_depth", b"max_depth", "max_temperature", b"max_temperature"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_depth", b"_max_depth", "_max_temperature", b"_max_temperature", "has_own_noise", b"has_own_noise", "max_depth", b"max_depth", "max_temperature", b"max_temperature", "needs_one_cohort", b"needs_one_cohort", "unsupported_sampling", b"unsupported_sampling"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_depth: _TypeAlias = _typing.Literal["max_depth"]  # noqa: Y015
+    _WhichOneofArgType__max_depth: _TypeAlias = _typing.Literal["_max_depth", b"_max_depth"]  # noqa: Y015
+    _WhichOneofReturnType__max_temperature: _TypeAlias = _typing.Literal["max_temperature"]  # noqa: Y015
+    _WhichOneofArgType__max_temperature: _TypeAlias = _typing.Literal["_max_temperature", b"_max_temperature"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_depth) -> _WhichOneofReturnType__max_depth | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_temperature) -> _WhichOneofReturnType__max_temperature | None: ...
+
+Global___EngineLimits: _TypeAlias = EngineLimits  # noqa: Y015
 
 @_typing.final
 class VerifyRequest(_message.Message):

@@ -130,6 +130,7 @@ class Identity(_message.Message):
     ENGINE_FIELD_NUMBER: _builtins.int
     ENGINE_VERSION_FIELD_NUMBER: _builtins.int
     PARALLELISM_FIELD_NUMBER: _builtins.int
+    ENGINE_ARGS_FIELD_NUMBER: _builtins.int
     device: _builtins.str
     """As the process sees it: the CPU's name and kernel variant, or the GPU's name."""
     threads: _builtins.int
@@ -145,6 +146,8 @@ class Identity(_message.Message):
     engine_version: _builtins.str
     parallelism: _builtins.int
     """The number of devices that share the model."""
+    engine_args: _builtins.str
+    """What --engine-arg gave, as a JSON object with sorted keys. Empty if nothing."""
     def __init__(
         self,
         *,
@@ -157,10 +160,11 @@ class Identity(_message.Message):
         engine: _builtins.str = ...,
         engine_version: _builtins.str = ...,
         parallelism: _builtins.int = ...,
+        engine_args: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "engine", b"engine", "engine_version", b"engine_version", "model", b"model", "parallelism", b"parallelism", "quantization", b"quantization", "revision", b"revision", "threads", b"threads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "engine", b"engine", "engine_args", b"engine_args", "engine_version", b"engine_version", "model", b"model", "parallelism", b"parallelism", "quantization", b"quantization", "revision", b"revision", "threads", b"threads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

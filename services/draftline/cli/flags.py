@@ -78,7 +78,7 @@ _SECONDS = _number(float, 0.1, 86400)
 _DTYPES = ("auto", "float32", "float64", "bfloat16", "float16")
 
 FLAGS = {
-    "engine": Flag("NAME", "what runs the model", _choice("torch")),
+    "engine": Flag("NAME", "what runs the model: torch or vllm", _choice("torch", "vllm")),
     "engine_arg": Flag("KEY=VALUE", "passed on to the engine; repeatable", _pair, is_repeatable=True),
     "revision": Flag("REV", "the hub commit, branch or tag of MODEL (default: main)", _text),
     "device": Flag("D", "auto, cpu, cuda or cuda:N"),

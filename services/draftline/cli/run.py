@@ -42,8 +42,8 @@ async def _worker(settings: Settings, handlers: Mapping[str, object], executor: 
 
 
 def _if_threaded(compute: Executor, identities: Iterable[Identity]) -> Executor | None:
-    """OpenMP keeps a pool of threads for each thread that calls it. Other workers are spared the hop to one."""
-    return compute if any(identity.threads > 1 for identity in identities) else None
+    """OpenMP keeps a pool for each thread that calls it, and vLLM a device and a stream. Others are spared the hop."""
+    return compute if any(identity.threads > 1 or identity.engine == "vllm" for identity in identities) else None
 
 
 @contextlib.asynccontextmanager
@@ -59,7 +59,7 @@ async def _verifier(settings: Settings) -> AsyncIterator[str]:
 @contextlib.asynccontextmanager
 async def _drafter(settings: Settings) -> AsyncIterator[str]:
     async with contextlib.AsyncExitStack() as stack:
-        compute, target = ThreadPoolExecutor(1, "compute"), await asyncio.to_thread(workers.find_target, settings)
+        compute, target = ThreadPoolExecutor(1, "compute"), await asyncio.to_thread(workers.find_any_target, settings)
         queue = (
             await stack.enter_async_context(wiring.open_redis(settings, target.revision)) if settings.redis else None
         )
@@ -101,7 +101,7 @@ async def _gateway(settings: Settings) -> AsyncIterator[str]:
 
     check_gateway(settings)
     wiring.hide_torch()
-    target = await asyncio.to_thread(workers.find_target, settings)
+    target = await asyncio.to_thread(workers.find_any_target, settings)
     async with (
         wiring.open_redis(settings, target.revision) as queue,
         open_gateway(target, Tokenizer(target), queue, settings) as address,

@@ -31,7 +31,7 @@ async def split_server(settings: Settings) -> AsyncIterator[str]:
     redis_server = "" if settings.redis else _find_redis_server()
     hub_commit, has_detached = await asyncio.to_thread(_check_inputs, settings)
     # Pinned, or a child that restarts after the hub's branch has moved would load another model.
-    settings = replace(settings, revision=hub_commit)
+    settings = replace(settings, revision=hub_commit, engine_arg=workers.engine_args(settings))
     children = Children()
     try:
         async with wiring.in_background(children.watch()):

@@ -33,6 +33,7 @@ class Identity(_Record):
     engine: str
     engine_version: str
     parallelism: int = 1
+    engine_args: str = ""
 
     @classmethod
     def from_proto(cls, identity: worker_pb2.Identity) -> "Identity":

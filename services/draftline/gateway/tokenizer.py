@@ -34,7 +34,7 @@ class Tokenizer:
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "messages"}
         self._reserved -= {"add_generation_prompt", "continue_final_message"}
         self.max_token_chars: int = max(map(len, vocab))
-        self.vocab_size: int = checkpoint.config.vocab_size
+        self.vocab_size: int = checkpoint.text_config.vocab_size
         self.has_chat_template = bool(tokenizer.chat_template)
         try:
             self.render_chat(Chat(messages=[ChatMessage(role="user", content="?")]))

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from draftline.scheduler.queue.contract import MAX_LAPSES, Claim
+from draftline_proto.v1.common_pb2 import Sampling
 from draftline_proto.v1.queue_pb2 import Failure
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
 
@@ -42,6 +43,8 @@ def refusal(claim: Claim, verifier: VerifierInfo, drafters: Collection[str]) -> 
         names = ", ".join(map(repr, [*sorted(drafters), NO_DRAFTER]))
         message = f"There is no drafter {request.drafter[:200]!r}. Ask for one of {names}."
         return Failure(code="INVALID_ARGUMENT", message=message)
+    if problem := _unsupported(request.sampling, verifier):
+        return Failure(code="INVALID_ARGUMENT", message=problem)
 
     needed = request.num_prompt_tokens + 1
     if needed > verifier.max_model_len:
@@ -54,3 +57,14 @@ def refusal(claim: Claim, verifier: VerifierInfo, drafters: Collection[str]) -> 
             f"the KV cache holds {verifier.kv_cache_tokens}. Shorten it, lower max_tokens or raise --kv-cache-tokens."
         )
     return Failure(code="INVALID_ARGUMENT", message=f"The request needs room for {needed} tokens but {problem}")
+
+
+def _unsupported(sampling: Sampling, verifier: VerifierInfo) -> str | None:
+    limits, engine = verifier.limits, verifier.identity.engine
+    for name in limits.unsupported_sampling:
+        if getattr(sampling, name, None):
+            neutral = "Leave it out" if name == "logit_bias" else "Set it to 0"
+            return f"The {engine} engine can't apply {name} while it speculates. {neutral}, or ask another server."
+    if limits.HasField("max_temperature") and sampling.temperature > limits.max_temperature:
+        return f"The {engine} engine takes a temperature of at most {limits.max_temperature:g}. Lower it."
+    return None

@@ -22,6 +22,7 @@ _Planned = list[tuple[int, Sequence]]  # each with its place in the plan
 
 class Drafting:
     def __init__(self, pool: DrafterPool) -> None:
+        self.is_argmax = False  # for a verifier whose noise no drafter can share
         self._pool = pool
         self._turn = asyncio.Lock()  # cohorts and drafters take turns, so that each round trip is its own
 
@@ -98,6 +99,9 @@ class Drafting:
             batch=pack_sequences(sequences, base_lengths, released_ids),
             max_depths=[min(depths[place], each.max_length - len(each.tokens) - 1) for place, each in planned],
         )
+        if self.is_argmax:
+            for start in request.batch.starts:
+                start.sampling.ClearField("temperature")
         if plan.HasField("stop_rule"):
             request.stop_rule.CopyFrom(plan.stop_rule)
             if len(planned) < len(depths):

@@ -111,6 +111,7 @@ class Lane:
             )
         if self._loop:
             log.info("The verifier is back.")
+        self._drafting.is_argmax = info.limits.has_own_noise
         parts = self._roster, self._drafting, self._selection, self._outbox
         self._loop = loop = StepLoop(self._verifier, info, *parts, self._options.verify_timeout_s)
         self._pool.attach(self._verifier if info.has_attached_drafters else None)

@@ -1,5 +1,6 @@
 """All that the selector knows of its lane, and its two choices: what to keep now, and what to draft next."""
 
+import copy
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -61,13 +62,21 @@ class LaneSelector:
 
     def set_drafters(self, specs: Iterable[DrafterSpec]) -> None:
         self._drafters = {}
-        for spec in specs:
+        for spec in filter(None, map(self._within_limits, specs)):
             record = self._records.get(spec.name)
             if not record or record.spec.identity != spec.identity:
                 record = DrafterRecord(spec, find_table(DraftTable, spec, self._folder))
             hardware = {spec.hardware_id, self.verifier.hardware_id}
             record.spec, record.has_own_hardware = spec, len(hardware) == 2 and all(hardware)
             self._drafters[spec.name] = self._records[spec.name] = record
+
+    def _within_limits(self, spec: DrafterSpec) -> DrafterSpec | None:
+        """None if the verifier takes no drafts."""
+        if not self.verifier.limits.HasField("max_depth"):
+            return spec
+        spec = copy.copy(spec)
+        spec.max_depth = min(spec.max_depth, self.verifier.limits.max_depth)
+        return spec if spec.max_depth else None
 
     def forget_sequences(self) -> None:
         self._horizon.forget_sequences()
@@ -195,6 +204,8 @@ class LaneSelector:
                 record.fade(len(request.timings))
 
     def _judge_overlap(self, selected: _Selected | None, num_sequences: int, context: float) -> None:
+        if self.verifier.limits.needs_one_cohort:
+            return
         gain = 0.0
         if selected and num_sequences > 1 and any(record.has_own_hardware for record in selected.offers):
             count = selected.num_sequences

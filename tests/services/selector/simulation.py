@@ -41,6 +41,7 @@ class SimulatedLane:
         is_varied=False,
         drafters="d",
         hardware="shared",
+        limits=None,
         **options,
     ):
         self.is_varied = is_varied  # whether some slots are easy and others hard, as in real text
@@ -49,7 +50,9 @@ class SimulatedLane:
         spec = {"identity": identity, "max_depth": 32, "cost_table_json": dump_tables([draft_table])}
         self.selector = SelectorService(Policy.parse(policy), **options)
         self.workers = ConfigureRequest(
-            verifier=VerifierInfo(identity=identity, cost_table_json=dump_tables([table]), hardware_id="shared"),
+            verifier=VerifierInfo(
+                identity=identity, cost_table_json=dump_tables([table]), hardware_id="shared", limits=limits
+            ),
             drafters=[DrafterSpec(name=name, hardware_id=hardware, **spec) for name in drafters],
         )
         self.selector.configure(self.workers)
