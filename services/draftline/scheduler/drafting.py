@@ -1,6 +1,7 @@
 """Carries out the selector's plans on the drafter pool. No failure here costs more than drafts."""
 
 import asyncio
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from collections.abc import Iterable
 from draftline import rpc
 from draftline.errors import DraftlineError
 from draftline.scheduler.batching import Batch
-from draftline.scheduler.pool import DrafterPool, Member
+from draftline.scheduler.pool import ATTACHED, DrafterPool, Member
 from draftline.scheduler.sequence import Sequence, pack_sequences
 from draftline.scheduler.step import Step
 from draftline_proto.v1.drafter_pb2 import Drafts, ProposeRequest
@@ -25,6 +26,8 @@ class Drafting:
         self.is_argmax = False  # for a verifier whose noise no drafter can share
         self._pool = pool
         self._turn = asyncio.Lock()  # cohorts and drafters take turns, so that each round trip is its own
+        self.verifier_turn = asyncio.Lock()  # which attached drafters need too
+        self._waited_s = 0.0  # for that, within the turn under way
 
     def release(self, sequence: Sequence) -> None:
         for member in self._pool.members.values():
@@ -46,11 +49,12 @@ class Drafting:
         decoding = {each.id: each for each in step.batch.decoding if each.max_length - len(each.tokens) > 1}
         waiting_since = time.perf_counter()
         async with self._turn:
-            step.waited_ms += (time.perf_counter() - waiting_since) * 1000
+            self._waited_s = time.perf_counter() - waiting_since
             for plan in plans:
                 planned = [(place, decoding[id_]) for place, id_ in enumerate(plan.sequence_ids[:]) if id_ in decoding]
                 if drafts := await self._propose(plan, planned):
                     step.drafts.append(drafts)
+            step.waited_ms += self._waited_s * 1000
 
     async def read_ahead(self, batch: Batch, name: str) -> None:
         """Has a drafter read the step's prompts while the target does."""
@@ -109,9 +113,12 @@ class Drafting:
                 request.stop_rule.confidence_biases[:] = [biases[place] for place, _ in planned]
 
         timeout_s = _SLACK_S + 4 * plan.predicted_ms / 1000 + _START_S * (0 in base_lengths or not planned)
-        started = time.perf_counter()
+        started = waiting_since = time.perf_counter()
         try:
-            drafts = await member.link.call(rpc.PROPOSE, request, timeout_s)
+            async with self.verifier_turn if member.address == ATTACHED else contextlib.nullcontext():
+                started = time.perf_counter()
+                self._waited_s += (started - waiting_since) * bool(planned)
+                drafts = await member.link.call(rpc.PROPOSE, request, timeout_s)
         except DraftlineError as error:
             member.released_ids[name] += released_ids
             self._pool.failed(member, error, time.perf_counter() - started)

@@ -41,7 +41,6 @@ class StepLoop:
         self._outbox = outbox
         self._timeout_s = timeout_s
         self._slowest_ms = _prompt_chunk_ms(info)
-        self._turn = asyncio.Lock()
         self._num_steps = 0
         self._released_ids: list[int] = []
 
@@ -123,7 +122,7 @@ class StepLoop:
             draft_token_ids=[token for draft in drafts for token in draft],
         )
         waiting_since = time.perf_counter()
-        async with self._turn:
+        async with self._drafting.verifier_turn:
             step.waited_ms += (time.perf_counter() - waiting_since) * 1000
             self._num_steps += 1
             request.step = self._num_steps

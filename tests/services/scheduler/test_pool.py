@@ -109,3 +109,14 @@ async def test_a_member_leaves_when_it_is_unlisted_but_not_when_the_queue_has_lo
     await asyncio.sleep(0.03)
     await world.meet(listed)
     assert "".join(world.pool.members) == members
+
+
+async def test_an_attached_drafters_deadline_starts_once_the_other_cohorts_verify_is_over():
+    world, link = World(), World().links["a"]
+    world.pool.attach(link)
+    await world.meet("")
+    async with world.drafting.verifier_turn:
+        proposing = asyncio.create_task(world.propose(new_sequence()))
+        await asyncio.sleep(0.02)
+        assert not link.calls["Propose"]
+    assert await proposing == [2]
