@@ -35,7 +35,7 @@ redis:
   # The chart then runs none, and the other keys here don't apply.
   existingSecret: ""
   # If empty, one is generated, and kept through upgrades. Set it if you render with `helm template` or Argo CD,
-  # which can't see the old one.
+  # which can't see the old one. A change restarts Redis and every model, and requests fail meanwhile.
   password: ""
   image: docker.io/library/redis:7
   resources:

@@ -225,6 +225,14 @@ def test_on_a_full_pool_lanes_serve_and_other_types_are_measured():
     assert world.settle(5).running_jobs() == [second]
 
 
+def test_a_job_whose_pod_a_quota_refuses_says_so_and_holds_up_no_other():
+    world = on_gpus("H100", "L4", settings=Settings("draftline:1", max_jobs=1))
+
+    world.one("Job")["status"] = {"startTime": timestamp(world.now)}
+    assert len(world.settle().all("Job")) == 2
+    assert world.state("Profiled") == ("False", "NoRoom")
+
+
 def test_with_profiling_off_no_job_runs_and_tables_stay():
     world = on_gpus("H100", "L4")
     world.finish(world.running_jobs()[0]).change(profiling={"enabled": False})

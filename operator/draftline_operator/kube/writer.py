@@ -75,8 +75,9 @@ class Writer:
             self._write("PATCH", "Deployment", name, {"spec": {"replicas": replicas}}, MERGE_PATCH)
             self._record(model, [Event("MadeRoom", f"An old lane of {name} stops, to make room for a new one.")])
         # Nothing is taken away while its replacement is refused.
+        refused = {kind for (kind, _), attempt in self._attempts.items() if attempt.refusal} - {"Job"}
         for thing in plan.obsolete:
-            if not self.refusal or thing["kind"] == "Job":
+            if thing["kind"] not in refused:
                 self.delete(thing)
         if plan.status != model.get("status") and self.set_status(model, plan.status):
             self._record(model, plan.events)

@@ -61,6 +61,14 @@ def why_unschedulable(pod: Object) -> str:
     return _sentence(re.split(r" (no new claims|preemption:)", scheduled.get("message", "No node fits"))[0])
 
 
+def why_waiting(job: Object, pods: Iterable[Object]) -> str:
+    """Empty unless the Job waits for room."""
+    own, status = pods_of_job(job, pods), job.get("status", {})
+    if not own and status.get("startTime") and not any(status.get(key) for key in ("active", "succeeded", "failed")):
+        return "Its pod is refused, by a quota perhaps. Describe the Job to see why."
+    return next(filter(None, map(why_unschedulable, own)), "")
+
+
 def lacks_room(deployment: Object, pods: Iterable[Object]) -> bool:
     """Whether a pod of it waits for something that another pod could give up."""
     reasons = [why_unschedulable(pod) for pod in pods_of(deployment, pods)]

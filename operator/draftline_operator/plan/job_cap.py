@@ -10,13 +10,12 @@ def under_cap(jobs: list[Object], pods: list[Object], max_jobs: int) -> tuple[in
     A Job that waits for a node doesn't count, or one full pool would keep all others from being measured. So several
     may find a node at once, and then the latest to start go back to waiting.
     """
-    pods = [pod for pod in pods if label_of(pod, COMPONENT) == "profiler" and not diagnosis.has_ended(pod)]
+    pods = [pod for pod in pods if label_of(pod, COMPONENT) == "profiler"]
     running = []
     for job in jobs:
-        if label_of(job, COMPONENT) == "profiler" and not diagnosis.outcome(job):
-            own = diagnosis.pods_of_job(job, pods)
-            if not any(map(diagnosis.why_unschedulable, own)):
-                started = [start for pod in own if (start := dig(pod, "status", "startTime"))]
-                running.append(((not started, started, job["metadata"]["creationTimestamp"], name_of(job)), job))
+        if label_of(job, COMPONENT) == "profiler" and not (diagnosis.outcome(job) or diagnosis.why_waiting(job, pods)):
+            newest = diagnosis.pods_of_job(job, pods)[:1]
+            started = [start for pod in newest if (start := dig(pod, "status", "startTime"))]
+            running.append(((not started, started, job["metadata"]["creationTimestamp"], name_of(job)), job))
     running.sort(key=lambda entry: entry[0])
     return max(0, max_jobs - len(running)), [job for _, job in running[max_jobs:]]

@@ -154,10 +154,10 @@ def _condition(observed: Observed, status: Object, job: Object | None) -> Condit
         reason, message = "JobFailed", f"{failure['message']} The next try is at {failure['retryAt']}. {meanwhile}"
     elif not job:
         reason, message = "Queued", f"Its Job starts when fewer than {observed.settings.max_jobs} are running."
-    elif why := next(filter(None, map(diagnosis.why_unschedulable, diagnosis.pods_of_job(job, observed.pods))), ""):
+    elif why := diagnosis.why_waiting(job, observed.pods):
         meanwhile = meanwhile if has_table else "Lanes run on their warm-up timings meanwhile."
         reason = "Queued" if "anti-affinity" in why and "Insufficient" not in why else "NoRoom"  # behind another Job
-        message = f"Job {name_of(job)} waits for a free node: {why} {meanwhile}"
+        message = f"Job {name_of(job)} waits for room: {why} {meanwhile}"
     else:
         reason, message = "Measuring", f"Job {name_of(job)} is measuring it, because {_CAUSES[status['trigger']]}."
     return Condition("Ready", has_table, reason, message)
