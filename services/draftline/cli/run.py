@@ -27,6 +27,7 @@ _ANY_HOST = ("0.0.0.0", "::")
 async def run(settings: Settings, service: str) -> None:
     check_port(settings.host, settings.grpc_port)
     async with _SERVICES[service](settings) as address:
+        wiring.freeze_heap()
         log.info("The %s is ready on %s", service, address)
         await asyncio.Event().wait()
 

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 async def run(settings: Settings) -> None:
     async with open_server(settings) as address:
+        wiring.freeze_heap()
         log.info("Ready: serving %s over gRPC on %s", settings.served_model_name or settings.model, address)
         try:
             await asyncio.Event().wait()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import sys
 from collections.abc import AsyncIterator, Coroutine, Mapping
 from typing import Any
@@ -17,6 +18,12 @@ from draftline.scheduler.queue.contract import LaneQueue, QueueLimits
 from draftline.scheduler.queue.redis import RedisQueue
 from draftline.selector.service import SelectorService
 from draftline.transport import Server
+
+
+def freeze_heap() -> None:
+    """For once a service is ready. A full collection would walk all that was imported, and stall it for 100 ms."""
+    gc.collect()
+    gc.freeze()
 
 
 def hide_torch() -> None:
