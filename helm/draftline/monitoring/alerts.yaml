@@ -93,8 +93,9 @@ groups:
           description: It computes sequences twice. Lower --max-num-seqs, or give it more memory.
 
       - alert: DraftlineCostTableDrift
+        # The suffix drafter takes microseconds, so its drift is large and harmless.
         expr: |
-          (draftline_lane_cost_table_drift_ratio > 1.25 or draftline_lane_cost_table_drift_ratio < 0.75)
+          (draftline_lane_cost_table_drift_ratio{table!="suffix"} > 1.25 or draftline_lane_cost_table_drift_ratio{table!="suffix"} < 0.75)
             and ignoring (table, source) rate(draftline_lane_rows_total[5m]) > 0
         for: 30m
         labels:
