@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from draftline.transport import bind, join_address
 
 _KEEP_ALIVE_S = 620  # longer than clients and load balancers keep a connection, so that they are the ones to close it
 _CLOSE_S = 0.5
+_STARTS_A_TURN = 64
 
 
 class _Uvicorn(uvicorn.Server):
@@ -30,7 +31,7 @@ class HttpServer:
         self._scheme = "https" if tls else "http"
         self._uvicorn = _Uvicorn(
             uvicorn.Config(
-                app,
+                _paced(app),
                 http=_protocol(max_stall_s),
                 ws="none",
                 lifespan="off",
@@ -69,6 +70,18 @@ class HttpServer:
             for connection in list(state.connections):
                 connection.transport.abort()
         await asyncio.wait([self._serving], timeout=_CLOSE_S)
+
+
+def _paced(app: ASGIApp) -> ASGIApp:
+    """Thousands of requests at once would hold the event loop for seconds, and Redis's deadlines would pass."""
+    places = asyncio.Semaphore(_STARTS_A_TURN)
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        async with places:
+            await asyncio.sleep(0)
+        await app(scope, receive, send)
+
+    return serve
 
 
 def _protocol(max_stall_s: float) -> type[asyncio.Protocol]:
