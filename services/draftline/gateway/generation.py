@@ -22,6 +22,7 @@ from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
 
 _FAR_BEHIND = 8  # tokens
 _MAX_PIECE_TOKENS = 256
+_LARGE_BYTES = 1 << 16
 
 
 class Gateway:
@@ -34,8 +35,9 @@ class Gateway:
         self.health = health
         self._relay = relay
         self._metrics = metrics
-        # Off the event loop, so that a long prompt holds up no stream. One thread keeps the order of arrival.
-        self._tokenizing = ThreadPoolExecutor(1, "tokenize")
+        # Off the event loop, so that a prompt holds up no stream. One thread keeps the order of arrival, and large
+        # requests, which may take seconds, have another.
+        self._small, self._large = ThreadPoolExecutor(1, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
 
     def check_model(self, name: str) -> None:
         if name and name != self.model.name:
@@ -44,15 +46,14 @@ class Gateway:
 
     async def tokenize(self, request: GenerateRequest) -> list[int]:
         self.check_model(request.model)
-        work = self._tokenizing.submit(validation.tokenize, request, self.tokenizer, self.model.max_model_len)
+        work = self._thread(request).submit(validation.tokenize, request, self.tokenizer, self.model.max_model_len)
         return await asyncio.wrap_future(work)
 
     async def prepare(self, call: Call, request: GenerateRequest, num_choices: int = 1) -> list[Generation]:
         """Refuses a bad request, and starts nothing. Each choice has the seed after that of the one before."""
         self.check_model(request.model)
-        first = await asyncio.wrap_future(
-            self._tokenizing.submit(validation.prepare, request, self.tokenizer, self.model.max_model_len, self.limits)
-        )
+        arguments = request, self.tokenizer, self.model.max_model_len, self.limits
+        first = await asyncio.wrap_future(self._thread(request).submit(validation.prepare, *arguments))
         generations = []
         for number in range(num_choices):
             queued = QueuedRequest(request_id=call.id, trace_context=call.trace_context)
@@ -101,6 +102,9 @@ class Gateway:
                 texts.append(response.text)
         whole.text = "".join(texts)
         return whole
+
+    def _thread(self, request: GenerateRequest) -> ThreadPoolExecutor:
+        return self._large if request.ByteSize() > _LARGE_BYTES else self._small
 
     def _record(self, call: Call, generation: Generation, update: Update, response: GenerateResponse) -> None:
         if generation.texts is not None:

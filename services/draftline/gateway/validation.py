@@ -3,6 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Iterable
+from itertools import accumulate
 
 from draftline.errors import DraftlineError
 from draftline.gateway.limits import Limits
@@ -14,6 +15,8 @@ from draftline_proto.v1.queue_pb2 import QueuedRequest
 MAX_BIASES = 1024  # they are applied in every step, which the whole batch waits for
 _MAX_STOP_TOKENS = 1024  # and so are these, under min_tokens
 _MAX_NAME_CHARS = 1024
+_HUGE_CHARS = 1 << 20
+_PART_CHARS = 1 << 16
 
 _RANGES = {
     "temperature": (0, 100),
@@ -61,19 +64,24 @@ def prepare(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int, 
 
 
 def tokenize(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) -> list[int]:
-    """Tokenizing megabytes takes seconds, so what can't possibly fit is refused before."""
+    """Tokenizing megabytes takes seconds and gigabytes, so what can't possibly fit is refused before."""
 
     def check_chars(num_chars: int) -> None:
         if num_chars > max_model_len * tokenizer.max_token_chars:
             raise _too_long(request, f"{num_chars} characters", max_model_len)
 
+    def encode(text: str, add_special_tokens: bool) -> list[int]:
+        check_chars(len(text))
+        if len(text) > _HUGE_CHARS:  # the parts' counts only come near the whole's, hence the margin
+            counts = (len(tokenizer.encode(text[at : at + _PART_CHARS])) for at in range(0, len(text), _PART_CHARS))
+            if any(total > 2 * max_model_len for total in accumulate(counts)):
+                raise _too_long(request, f"{len(text)} characters", max_model_len)
+        return tokenizer.encode(text, add_special_tokens)
+
     if request.HasField("prompt_token_ids"):
         return list(request.prompt_token_ids.ids)
     if not request.HasField("chat"):
-        check_chars(len(request.prompt))
-        return tokenizer.encode(
-            request.prompt, request.add_special_tokens or not request.HasField("add_special_tokens")
-        )
+        return encode(request.prompt, request.add_special_tokens or not request.HasField("add_special_tokens"))
 
     messages = request.chat.messages
     if len(messages) > max_model_len:
@@ -81,9 +89,7 @@ def tokenize(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int)
     if not all(message.role for message in messages):
         raise FieldError("messages", 'A message has no role. Give each one, such as "user".')
     check_chars(sum(len(each.role) + len(each.name) + len(each.content) for each in messages))
-    text = tokenizer.render_chat(request.chat)
-    check_chars(len(text))
-    return tokenizer.encode(text, add_special_tokens=False)  # the template has placed them
+    return encode(tokenizer.render_chat(request.chat), add_special_tokens=False)  # the template has placed them
 
 
 def _prompt_tokens(request: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) -> list[int]:

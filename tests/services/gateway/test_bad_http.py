@@ -3,16 +3,19 @@
 import asyncio
 import json
 import logging
+import threading
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from draftline.gateway.openai import bodies, unsupported
+from draftline.gateway.tokenizer import Tokenizer
 from draftline.telemetry.logs import JsonFormatter, TextFormatter
 from tests.services.gateway.support import HELLO, events, ids, open_api
 from tests.support import reference
 from tests.support.models import VOCAB_SIZE
+from tests.support.stack import eventually
 
 TEXT, CHAT, TOKENIZE = "/v1/completions", "/v1/chat/completions", "/tokenize"
 GOOD = {TEXT: {"prompt": "ab"}, CHAT: {"messages": HELLO, "max_tokens": 4}, TOKENIZE: {"prompt": "ab"}}
@@ -73,6 +76,8 @@ BAD = [
     (CHAT, {"chat_template_kwargs": {"a": 10**400}}, "chat_template_kwargs", "invalid"),
     (CHAT, {"chat_template_kwargs": {"bos_token": "a" * 9000}}, "messages", "characters"),
     (TOKENIZE, {"messages": HELLO}, "prompt", "either"),
+    (TOKENIZE, {"add_special_tokens": [1]}, "add_special_tokens", "boolean"),
+    (TOKENIZE, {"prompt": None, "messages": HELLO, "add_special_tokens": True}, "add_special_tokens", "not supported"),
     (TOKENIZE, {"prompt": "a" * 9000}, "prompt", "9000 characters"),
 ]
 
@@ -113,6 +118,27 @@ async def test_what_is_not_a_request_gets_an_error_of_the_same_shape(zoo):
             assert (response.status_code, "not served" in error_of(response)["message"]) == (status, True)
         as_windows_saves_it = b'\xef\xbb\xbf{\r\n"prompt": "ab"\r\n}\r\n'
         assert (await api.http.post(TOKENIZE, content=as_windows_saves_it)).json()["tokens"] == ids("ab")
+
+
+async def test_a_huge_prompt_holds_up_no_other_and_is_refused_before_all_of_it_is_tokenized(zoo, monkeypatch):
+    encode, lengths, may_go_on = Tokenizer.encode, [], threading.Event()
+
+    def slow_encode(self, text, *args):
+        if len(text) > 100:
+            lengths.append(len(text))
+            may_go_on.wait(60)
+        return encode(self, text, *args)
+
+    model = zoo.model("mistral", max_position_embeddings=500_000)  # so that the count of characters doesn't settle it
+    async with open_api(model, kv_cache_tokens=1024, policy="off") as api:
+        monkeypatch.setattr(Tokenizer, "encode", slow_encode)
+        huge = asyncio.create_task(api.http.post(TEXT, json={"prompt": "ab " * 600_000}))
+        await eventually(lambda: lengths)
+        assert (await api.http.post(TEXT, json=GOOD[TEXT])).status_code == 200
+        assert len(lengths) == 1
+        may_go_on.set()
+        assert "1800000 characters" in error_of(await huge)["message"]
+    assert sum(lengths) < 1_100_000
 
 
 async def test_an_unsupported_field_that_asks_for_nothing_is_accepted(zoo):

@@ -236,12 +236,14 @@ class TokenizeBody(_Conversation):
     model: str = ""
     prompt: str | None = None
     messages: _List[_Message] = []
+    add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
     def request(self) -> GenerateRequest:
         if (self.prompt is None) == (not self.messages):
             raise FieldError("prompt", "Give either a prompt or messages.")
-        if self.prompt is None:
-            return GenerateRequest(model=self.model, chat=self.chat())
-        adds = (self.model_extra or {}).get("add_special_tokens", True)
-        return GenerateRequest(model=self.model, prompt=self.prompt, add_special_tokens=bool(adds))
+        if self.prompt is not None:
+            return GenerateRequest(model=self.model, prompt=self.prompt, add_special_tokens=self.add_special_tokens)
+        if self.add_special_tokens:
+            raise not_supported("add_special_tokens")
+        return GenerateRequest(model=self.model, chat=self.chat())
