@@ -63,6 +63,10 @@ class Call:
         self.id = given if _PLAIN_ID.fullmatch(given) else uuid.uuid4().hex
 
     @property
+    def response_id(self) -> str:
+        return self.id if self.protocol == "grpc" else f"{'chatcmpl' if self.operation == 'chat' else 'cmpl'}-{self.id}"
+
+    @property
     def first_choices(self) -> list[Generation]:
         """One for each prompt, which counts once however many choices it has."""
         return [each for each in self.generations if each.number == 0]

@@ -6,6 +6,7 @@ request and each token once.
 
 import time
 from collections.abc import Sequence
+from itertools import groupby
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
@@ -74,6 +75,7 @@ class GatewayMetrics:
         self._latency = histogram("e2e_request_latency_seconds", "From arrival to the last token.", _REQUEST_S)
         self._prompt_lengths = histogram("request_prompt_tokens", "Prompt tokens of a request.", _LENGTHS)
         self._output_lengths = histogram("request_generation_tokens", "Output tokens of a request.", _LENGTHS)
+        self._longest = histogram("request_max_num_generation_tokens", "Of a prompt's longest choice.", _LENGTHS)
 
     def submitted(self) -> None:
         self._num_open += 1
@@ -114,6 +116,9 @@ class GatewayMetrics:
 
     def call_ended(self, call: Call, code: str) -> None:
         self._calls.labels(**self._labels, protocol=call.protocol, code=code).inc()
+        if code == "OK":
+            for _, choices in groupby(call.generations, lambda each: id(each.request)):
+                self._longest.observe(max(each.usage.num_output_tokens for each in choices))
 
     def _num_waiting(self) -> int:
         """A gateway hears of a request with its first token. Until then it may be waiting, if any request is."""

@@ -42,7 +42,8 @@ class CallTracer:
             self._histograms.record(call, self._identity(call), failure)
         if not (span and span.is_recording()):
             return
-        span.set_attributes({"gen_ai.response.id": call.id, "draftline.protocol": call.protocol, **failure})
+        ids = {"gen_ai.response.id": call.response_id, "draftline.request_id": call.id}
+        span.set_attributes({**ids, "draftline.protocol": call.protocol, **failure})
         if failure:
             span.set_status(StatusCode.ERROR)  # with no message, which may quote the request
         if call.generations:

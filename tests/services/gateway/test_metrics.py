@@ -60,6 +60,18 @@ async def test_the_counters_add_up_to_what_clients_were_told(zoo):
     assert 0 < metrics("draftline_lane_tile_fill_ratio_sum") <= metrics("draftline_lane_tile_fill_ratio_count")
 
 
+async def test_each_prompt_reports_its_longest_choice(zoo):
+    body = {"prompt": ["ab", "ba"], "n": 4, "seed": 0, "max_tokens": 60, "stop": "a", "return_token_ids": True}
+    async with open_api(zoo.model()) as api:
+        choices = (await api.http.post("/v1/completions", json=body)).json()["choices"]
+        metrics = await api.metrics()
+
+    lengths = [len(each["token_ids"]) for each in choices]
+    assert len(set(lengths)) > 2
+    assert metrics("vllm:request_max_num_generation_tokens_count") == 2
+    assert metrics("vllm:request_max_num_generation_tokens_sum") == max(lengths[:4]) + max(lengths[4:])
+
+
 async def test_blocks_that_only_the_prefix_cache_holds_count_as_free(zoo):
     async with open_api(long_model(zoo), policy="off", kv_cache_tokens=50_000) as api:
         body = ENDLESS | {"prompt": "ab" * 100, "stream": True}
@@ -111,6 +123,7 @@ WELL = {  # a value each minute
     f"draftline_lane_preemptions_total{{{LANE}}}": "0+1x60",
     f"draftline_lane_rows_total{{{LANE}}}": "0+600x60",
     f'draftline_lane_cost_table_drift_ratio{{{LANE}, table="verifier", source="profile"}}': "1.1x60",
+    f'draftline_lane_cost_table_drift_ratio{{{LANE}, table="suffix", source="profile"}}': "3x60",
     f"draftline_lane_estimated_speedup_ratio{{{LANE}}}": "1x60",
 }
 TROUBLES = [  # the series that change, by a part of their names, and the one alert that must fire

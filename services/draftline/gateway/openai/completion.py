@@ -71,7 +71,7 @@ class Completion(Response):
         """None if it was streamed."""
         body, choices = await self._prepare(raw)
         envelope = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{self._call.id}",
+            "id": self._call.response_id,
             "object": ("chat.completion" + ".chunk" * body.stream) if self._is_chat else "text_completion",
             "created": int(time.time()),
             "model": self._gateway.model.name,
