@@ -1,5 +1,6 @@
 """The layout of the paged KV cache, and where a packed batch's rows belong in it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftline_kernels.choice import Kernels, Triton
 from draftline_kernels.native import address
 
 BLOCK_TOKENS = 16
@@ -21,28 +23,58 @@ class Span:
     num_rows: int
     blocks: Sequence[int]
 
+    def check(self) -> None:
+        if self.start < 0 or self.start + self.num_rows > len(self.blocks) * BLOCK_TOKENS:
+            raise ValueError(f"{self} has rows outside its blocks.")
+
 
 class LayerCache:
-    """Keys lie transposed, so that one vector holds a dimension of a whole block."""
+    """For C, keys lie transposed, so that one vector holds a dimension of a whole block.
+
+    For Triton they lie as the values do, and `keys` is a transposed view.
+    """
 
     def __init__(
-        self, num_blocks: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype, device: torch.device
+        self,
+        num_blocks: int,
+        num_kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        kernels: Kernels,
     ) -> None:
         self.num_blocks, self.num_kv_heads, self.head_dim = num_blocks, num_kv_heads, head_dim
-        self.keys = torch.empty(num_blocks, num_kv_heads, head_dim, BLOCK_TOKENS, dtype=dtype, device=device)
         self.values = torch.empty(num_blocks, num_kv_heads, BLOCK_TOKENS, head_dim, dtype=dtype, device=device)
+        keys = torch.empty_like(self.values)
+        self.keys = keys.mT if isinstance(kernels, Triton) else keys.view(keys.mT.shape)
 
 
-class Layout:
+class Layout(ABC):
     """Built once for a pass and shared by its layers."""
+
+    spans: Sequence[Span]
+    widening = 0  # positions that every window gains in this pass
+    num_rows: int
+    positions: Tensor  # [rows]
+
+    @property
+    @abstractmethod
+    def places(self) -> Tensor:  # [rows]
+        """Where each row lies if the blocks are taken end to end."""
+
+    def num_heads(self, qkv: Tensor, cache: LayerCache) -> int:
+        return qkv.shape[1] // cache.head_dim - 2 * cache.num_kv_heads
+
+
+class TableLayout(Layout):
+    """The layout that the C kernels read."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.spans = spans
         counts = [span.num_rows for span in spans]
         table = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
         for blocks, span in zip(table, spans, strict=True):
-            if span.start < 0 or span.start + span.num_rows > len(span.blocks) * BLOCK_TOKENS:
-                raise ValueError(f"{span} has rows outside its blocks.")
+            span.check()
             blocks[: len(span.blocks)] = span.blocks
         row_starts = np.cumsum([0, *counts], dtype=np.int32)
         sequences = np.repeat(np.arange(len(spans), dtype=np.int32), counts)
@@ -56,13 +88,9 @@ class Layout:
         self._native = (*(tensor.data_ptr() for tensor in tensors), self.num_rows, table.shape[1])
 
     @cached_property
-    def places(self) -> Tensor:  # [rows]
-        """Where each row lies if the blocks are taken end to end."""
+    def places(self) -> Tensor:
         blocks = self.block_table[self.sequences, self.positions // BLOCK_TOKENS]
         return blocks.long() * BLOCK_TOKENS + self.positions % BLOCK_TOKENS
-
-    def num_heads(self, qkv: Tensor, cache: LayerCache) -> int:
-        return qkv.shape[1] // cache.head_dim - 2 * cache.num_kv_heads
 
     def native_args(self, qkv: Tensor, cache: LayerCache) -> tuple[int, ...]:
         """The PagedArgs of kernels.h."""

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from draftline_kernels.attention import attend
-from draftline_kernels.paging import BLOCK_TOKENS, LayerCache, Layout, Span
+from draftline_kernels.paging import BLOCK_TOKENS, LayerCache, Span, TableLayout
 from draftline_kernels.rotary import rotate_and_store
 
 CPU = torch.device("cpu")
@@ -11,7 +11,7 @@ LENGTHS = [1, 16, 37, 150]
 
 def run(variant, inputs, chunks, kv_heads, dim, window, norms=None, **sight):
     """Feeds each sequence's rows in its chunks, all sequences packed together, through scattered blocks."""
-    cache = LayerCache(40, kv_heads, dim, torch.float32, CPU)
+    cache = LayerCache(40, kv_heads, dim, torch.float32, CPU, None)
     cache.keys.fill_(torch.nan)  # whatever lies in unused places must not matter
     cache.values.fill_(torch.nan)
     blocks = torch.randperm(40).view(4, 10).tolist()
@@ -19,7 +19,7 @@ def run(variant, inputs, chunks, kv_heads, dim, window, norms=None, **sight):
     while active := [index for index, rows in enumerate(inputs) if done[index] < len(rows)]:
         pieces = [inputs[index][done[index] : done[index] + chunks[index]] for index in active]
         spans = [Span(done[index], len(piece), blocks[index]) for index, piece in zip(active, pieces, strict=True)]
-        layout, qkv = Layout(spans, CPU), torch.cat(pieces)
+        layout, qkv = TableLayout(spans, CPU), torch.cat(pieces)
         turns = layout.positions[:, None] * torch.logspace(0, -3, dim // 2)
         rotate_and_store(qkv, cache, layout, (turns.cos(), turns.sin()), norms, 1e-6, variant)
         for index, out in zip(
@@ -64,8 +64,8 @@ def test_a_later_rows_nan_does_not_reach_earlier_rows(variant, is_native):
 
 def test_rows_and_blocks_outside_the_cache_are_refused(variant):
     with pytest.raises(ValueError, match="outside its blocks"):
-        Layout([Span(BLOCK_TOKENS, 1, [0])], CPU)
+        TableLayout([Span(BLOCK_TOKENS, 1, [0])], CPU)
     for block in (2, -1):
         with pytest.raises(ValueError, match="lacks a block"):
-            cache = LayerCache(2, 1, 16, torch.float32, CPU)
-            attend(torch.ones(1, 48), cache, Layout([Span(0, 1, [block])], CPU), None, variant)
+            cache = LayerCache(2, 1, 16, torch.float32, CPU, None)
+            attend(torch.ones(1, 48), cache, TableLayout([Span(0, 1, [block])], CPU), None, variant)

@@ -3,8 +3,10 @@
 from torch import Tensor
 
 from draftline_kernels.attention import cpu, reference
+from draftline_kernels.choice import Kernels, in_triton
 from draftline_kernels.native import Variant
-from draftline_kernels.paging import LayerCache, Layout
+from draftline_kernels.paging import LayerCache, Layout, TableLayout
+from draftline_kernels.tiling import TiledLayout
 
 
 def attend(
@@ -12,11 +14,17 @@ def attend(
     cache: LayerCache,
     layout: Layout,
     window: int | None,  # how many positions a row sees, its own included
-    variant: Variant | None,
+    kernels: Kernels,
     *,
     sees_ahead: bool = False,  # a row sees the later rows of its span too
     is_anchored: bool = False,  # the window is the same for a whole span: so many positions before its first row
 ) -> Tensor:  # [rows, heads * head_dim]
-    if variant and cache.head_dim % variant.width == 0:
-        return cpu.attend(qkv, cache, layout, window, sees_ahead, is_anchored, variant)
+    if in_triton(kernels, "attention"):
+        from draftline_kernels.attention import cuda
+
+        assert isinstance(layout, TiledLayout)
+        return cuda.attend(qkv, cache, layout, window, sees_ahead, is_anchored)
+    if isinstance(kernels, Variant) and cache.head_dim % kernels.width == 0:
+        assert isinstance(layout, TableLayout)
+        return cpu.attend(qkv, cache, layout, window, sees_ahead, is_anchored, kernels)
     return reference.attend(qkv, cache, layout, window, sees_ahead, is_anchored)

@@ -2,6 +2,7 @@ import torch
 from torch import Tensor
 
 from draftline_kernels.paging import LayerCache, Layout
+from draftline_kernels.transfer import upload
 
 _ROWS_AT_ONCE = 64  # bounds the memory of the scores
 
@@ -12,11 +13,12 @@ def attend(
     size = layout.num_heads(qkv, cache) * cache.head_dim
     all_queries = qkv[:, :size].unflatten(1, (cache.num_kv_heads, -1, cache.head_dim))
     wide = torch.promote_types(qkv.dtype, torch.float32)
+    window = window and window + layout.widening
     outs = []
     by_sequence = all_queries.split([span.num_rows for span in layout.spans])
-    for span, queries, table in zip(layout.spans, by_sequence, layout.block_table, strict=True):
+    for span, queries in zip(layout.spans, by_sequence, strict=True):
         end = span.start + span.num_rows
-        blocks = table[: len(span.blocks)]
+        blocks = upload(span.blocks, qkv.device)
         keys = cache.keys[blocks].permute(1, 0, 3, 2).flatten(1, 2)[:, :end].to(wide)  # [kv_heads, end, dim]
         # A rejected draft's NaN must not reach the rows before it, and zero times NaN is NaN.
         values = cache.values[blocks].transpose(0, 1).flatten(1, 2)[:, :end].to(wide).nan_to_num()

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from draftline_kernels.choice import Kernels, in_triton
 from draftline_kernels.matmul import cpu, reference
 from draftline_kernels.native import Variant
 
@@ -23,12 +24,16 @@ class Linear(Protocol):
 def linear(
     weights: Sequence[Tensor],  # each [outputs, inputs]; several projections of one input become one product
     bias: Tensor | None,  # [all outputs]
-    variant: Variant | None,
+    kernels: Kernels,
     *,
     gated: bool = False,  # the weights are a gate and an up projection, and the result is silu(gate) * up
     quantize: bool = False,  # allows rounding the weights to 8 bits; never for a target
 ) -> Linear:
     """The weights are copied."""
-    if variant and weights[0].dtype in cpu.FORMATS and len({part.dtype for part in weights}) == 1:
-        return cpu.PackedLinear(weights, bias, variant, gated, quantize)
-    return reference.TorchLinear(weights, bias, gated)
+    if isinstance(kernels, Variant) and weights[0].dtype in cpu.FORMATS and len({part.dtype for part in weights}) == 1:
+        return cpu.PackedLinear(weights, bias, kernels, gated, quantize)
+    if gated and in_triton(kernels, "gate"):
+        from draftline_kernels.matmul import cuda
+
+        return reference.TorchLinear(weights, bias, cuda.gate)
+    return reference.TorchLinear(weights, bias, reference.gate if gated else None)

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,11 +8,16 @@ from torch.nn import functional
 _PIECE_ELEMENTS = 1 << 20
 
 
+def gate(x: Tensor) -> Tensor:  # [rows, 2 * size] -> [rows, size]
+    gates, ups = x.chunk(2, dim=1)
+    return functional.silu(gates) * ups
+
+
 class TorchLinear:
-    def __init__(self, weights: Sequence[Tensor], bias: Tensor | None, gated: bool) -> None:
+    def __init__(self, weights: Sequence[Tensor], bias: Tensor | None, gate: Callable[[Tensor], Tensor] | None) -> None:
         self._weight = torch.cat(list(weights))
         self._bias = bias
-        self._gated = gated
+        self._gate = gate
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self._weight.dtype == x.dtype:
@@ -25,9 +30,8 @@ class TorchLinear:
             out = by_output.T.contiguous()
         if self._bias is not None:
             out += self._bias
-        if self._gated:
-            gate, up = out.chunk(2, dim=1)
-            out = functional.silu(gate) * up
+        if self._gate:
+            out = self._gate(out)
         return out if residual is None else out + residual
 
     def lookup(self, ids: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from draftline_kernels.choice import Kernels, in_triton
 from draftline_kernels.native import Variant
 from draftline_kernels.norm import cpu, reference
 
@@ -10,6 +11,12 @@ def rms_norm(
     x: Tensor,  # [rows, size]
     weight: Tensor,  # [size]
     eps: float,
-    variant: Variant | None,
+    kernels: Kernels,
 ) -> Tensor:  # [rows, size]
-    return cpu.rms_norm(x, weight, eps, variant) if variant else reference.rms_norm(x, weight, eps)
+    if isinstance(kernels, Variant):
+        return cpu.rms_norm(x, weight, eps, kernels)
+    if in_triton(kernels, "norm"):
+        from draftline_kernels.norm import cuda
+
+        return cuda.rms_norm(x, weight, eps)
+    return reference.rms_norm(x, weight, eps)

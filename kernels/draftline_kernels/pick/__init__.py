@@ -2,26 +2,52 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from draftline_kernels.choice import Kernels, in_triton
 from draftline_kernels.native import Variant
 from draftline_kernels.pick import cpu, reference
+from draftline_kernels.pick.reference import NO_PICK, REJECTED
+from draftline_kernels.transfer import download, upload
 
-NO_PICK = -1  # the row holds NaN or +inf, or nothing but -inf
+__all__ = ["NO_PICK", "REJECTED", "accept", "pick"]
 
 
 def pick(
     logits: Tensor,  # [rows, vocab], already processed
     seeds: Sequence[int | None],  # [rows]; None is greedy
     positions: Sequence[int],  # [rows], absolute, of the token being picked
-    variant: Variant | None,
+    kernels: Kernels,
 ) -> tuple[list[int], list[float]]:
     """Returns the picks, and for each the maximum of softmax(logits + noise)."""
-    keys = [
+    keys = _keys(seeds, positions)
+    if in_triton(kernels, "pick"):
+        from draftline_kernels.pick import cuda
+
+        picks, confidences = download(cuda.accept(logits, keys, [[]] * len(keys)))
+        return picks, confidences
+    packed = upload(keys, logits.device)
+    found = cpu.pick(logits, packed, kernels) if isinstance(kernels, Variant) else reference.pick(logits, packed)
+    return found[0].tolist(), found[1].tolist()
+
+
+def accept(
+    logits: Tensor,
+    seeds: Sequence[int | None],
+    positions: Sequence[int],
+    drafts: Sequence[Sequence[int]],  # each has a row for every slot, and one for the bonus
+    kernels: Kernels,
+) -> Tensor:  # [rows], still on the device
+    """The picks. Those that follow a draft's first mismatch are REJECTED."""
+    if in_triton(kernels, "pick"):
+        from draftline_kernels.pick import cuda
+
+        return cuda.accept(logits, _keys(seeds, positions), drafts)[0]
+    return upload(reference.accept(pick(logits, seeds, positions, kernels)[0], drafts), logits.device)
+
+
+def _keys(seeds: Sequence[int | None], positions: Sequence[int]) -> list[tuple[int, int, int]]:
+    return [
         (0, 0, 0) if seed is None else (1, *reference.noise_key(seed, position))
         for seed, position in zip(seeds, positions, strict=True)
     ]
-    packed = torch.tensor(keys, dtype=torch.int64, device=logits.device)
-    picks, confidences = cpu.pick(logits, packed, variant) if variant else reference.pick(logits, packed)
-    return picks.tolist(), confidences.tolist()

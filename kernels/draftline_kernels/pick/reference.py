@@ -3,8 +3,13 @@
 The mixing constants are those of SplitMix64 (Steele, Lea and Flood) and of Wellons' lowbias32.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+NO_PICK = -1  # the row holds NaN or +inf, or nothing but -inf
+REJECTED = -2  # the row follows a draft token that wasn't accepted
 
 _MASK_32 = (1 << 32) - 1
 _MASK_64 = (1 << 64) - 1
@@ -44,4 +49,13 @@ def pick(logits: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     noisy = keys[:, 0].bool()
     scores[noisy] += gumbel(hash_tokens(keys[noisy, 1:], scores.shape[1]), scores.dtype)
     confidences = scores.softmax(dim=1).amax(dim=1)
-    return scores.argmax(dim=1).masked_fill(confidences.isnan(), -1), confidences.nan_to_num(0.0)
+    return scores.argmax(dim=1).masked_fill(confidences.isnan(), NO_PICK), confidences.nan_to_num(0.0)
+
+
+def accept(picks: list[int], drafts: Sequence[Sequence[int]]) -> list[int]:
+    marked: list[int] = []
+    for draft in drafts:
+        own = picks[len(marked) : len(marked) + len(draft) + 1]
+        num_accepted = next((slot for slot, token in enumerate(draft) if token != own[slot]), len(draft))
+        marked += own[: num_accepted + 1] + [REJECTED] * (len(draft) - num_accepted)
+    return marked

@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from draftline_kernels.choice import Kernels, in_triton
 from draftline_kernels.native import Variant
-from draftline_kernels.paging import LayerCache, Layout
+from draftline_kernels.paging import LayerCache, Layout, TableLayout
 from draftline_kernels.rotary import cpu, reference
+from draftline_kernels.tiling import TiledLayout
 
 
 def rotate_and_store(
@@ -14,9 +16,15 @@ def rotate_and_store(
     angles: tuple[Tensor, Tensor],  # cosines and sines, [rows, head_dim / 2]
     norms: tuple[Tensor, Tensor] | None,  # for queries and keys, [head_dim]; applied first
     eps: float,
-    variant: Variant | None,
+    kernels: Kernels,
 ) -> None:
-    if variant:
-        cpu.rotate_and_store(qkv, cache, layout, angles, norms, eps, variant)
+    if in_triton(kernels, "rotary"):
+        from draftline_kernels.rotary import cuda
+
+        assert isinstance(layout, TiledLayout)
+        cuda.rotate_and_store(qkv, cache, layout, angles, norms, eps)
+    elif isinstance(kernels, Variant):
+        assert isinstance(layout, TableLayout)
+        cpu.rotate_and_store(qkv, cache, layout, angles, norms, eps, kernels)
     else:
         reference.rotate_and_store(qkv, cache, layout, angles, norms, eps)

@@ -1,13 +1,13 @@
 from torch import Tensor
 
 from draftline_kernels.native import Variant, address, extension
-from draftline_kernels.paging import LayerCache, Layout
+from draftline_kernels.paging import LayerCache, TableLayout
 
 
 def rotate_and_store(
     qkv: Tensor,
     cache: LayerCache,
-    layout: Layout,
+    layout: TableLayout,
     angles: tuple[Tensor, Tensor],
     norms: tuple[Tensor, Tensor] | None,
     eps: float,

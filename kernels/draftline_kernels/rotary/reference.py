@@ -20,7 +20,6 @@ def rotate_and_store(
         first, second = (heads if norm is None else rms_norm(heads, norm, eps)).chunk(2, dim=-1)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
-    blocks = layout.block_table[layout.sequences, layout.positions // BLOCK_TOKENS]
-    offsets = layout.positions % BLOCK_TOKENS
+    blocks, offsets = layout.places // BLOCK_TOKENS, layout.places % BLOCK_TOKENS
     cache.keys[blocks, :, :, offsets] = keys
     cache.values[blocks, :, offsets] = values

@@ -1,14 +1,21 @@
-"""Measures cost tables. The workers supply the stopwatches, so this works for any engine and drafter."""
+"""Measures cost tables. The workers supply the stopwatches, so this works for any engine and drafter.
+
+`find_staircase` needs no pydantic, so that `make gpu-check` can run it. Hence the late imports.
+"""
+
+from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from draftline.costs.predict import curve, rising
-from draftline.costs.table import DraftPoint, DraftTable, Identity, Source, Table, VerifyPoint, VerifyTable
+
+if TYPE_CHECKING:
+    from draftline.costs.table import DraftTable, Identity, Source, Table, VerifyTable
 
 Shape = TypeVar("Shape")
 Progress = Callable[[Sequence[Shape]], Iterable[Shape]]  # wraps the list of runs, as tqdm does
@@ -20,9 +27,12 @@ _TILE_DEPTHS = (1, 2, 4, 8, 16, 32)
 
 
 class VerifyTimer(Protocol):
-    identity: Identity
     max_model_len: int
     kv_cache_tokens: int
+    graph_rows: Sequence[int]  # the row counts that steps are padded to, if any
+
+    @property
+    def identity(self) -> Identity: ...
 
     def time_ms(self, sequences: int, rows: int, context: int) -> float: ...
 
@@ -36,6 +46,24 @@ class DraftTimer(Protocol):
         """Starts this many sequences, which `time_ms` then drafts for."""
 
     def time_ms(self, sequences: int, depth: int) -> float: ...
+
+
+class Point(NamedTuple):
+    sequences: int
+    rows: int
+    context: int
+    ms: float
+    spread: float
+
+
+class Staircase(NamedTuple):
+    """What a verify table holds, but for whose it is."""
+
+    points: list[Point]
+    row_tile: int
+    row_step: int
+    attention_tile: int | None
+    attention_tile_ms: float
 
 
 @dataclass(frozen=True)
@@ -83,6 +111,22 @@ def _measure(
 
 
 def profile_verifier(timer: VerifyTimer, effort: Effort, progress: Progress[tuple[int, ...]] = iter) -> VerifyTable:
+    from draftline.costs.table import VerifyPoint, VerifyTable
+
+    tiles = find_staircase(timer, effort, progress)._asdict()
+    points = [VerifyPoint(**point._asdict()) for point in tiles.pop("points")]
+    return VerifyTable(identity=timer.identity, source=effort.source, points=points, **tiles)
+
+
+def _rows_to_time(effort: Effort, graph_rows: Sequence[int]) -> list[int]:
+    """Cost is flat within a graph and jumps to the next, so each is timed at both of its ends."""
+    if not graph_rows:
+        return list(effort.rows)
+    edges = {rows for size in graph_rows for rows in (size, size + 1) if rows <= effort.rows[-1]}
+    return sorted(edges | {rows for rows in effort.rows if rows > graph_rows[-1]})
+
+
+def find_staircase(timer: VerifyTimer, effort: Effort, progress: Progress[tuple[int, ...]] = iter) -> Staircase:
     short = max(1, min(SHORT_CONTEXT, timer.max_model_len // 4, timer.kv_cache_tokens // 4))
 
     def fits(sequences: int, rows: int, context: int) -> bool:
@@ -92,7 +136,7 @@ def profile_verifier(timer: VerifyTimer, effort: Effort, progress: Progress[tupl
 
     one_row_ms = min(timer.time_ms(1, 1, short) for _ in range(3))
     shapes = [(1, 1, short), (1, 2, short)]
-    for rows in effort.rows[2:]:
+    for rows in _rows_to_time(effort, timer.graph_rows)[2:]:
         if not fits(1, rows, short):
             break
         shapes.append((1, rows, short))
@@ -112,25 +156,13 @@ def profile_verifier(timer: VerifyTimer, effort: Effort, progress: Progress[tupl
         others += [(4, 4 * depth, long) for depth in effort.tile_depths]
     shapes += [shape for shape in others if shape[1] <= max_rows and fits(*shape)]
 
-    points = [
-        VerifyPoint(sequences=sequences, rows=rows, context=context, ms=ms, spread=spread)
-        for (sequences, rows, context), (ms, spread) in _measure(shapes, timer.time_ms, effort.rounds, progress).items()
-    ]
+    timings = _measure(shapes, timer.time_ms, effort.rounds, progress)
+    points = [Point(sequences, rows, context, *timing) for (sequences, rows, context), timing in timings.items()]
     base = [point for point in points if point.sequences == 1]
-    row_tile, row_step = find_row_tile(base)
-    attention_tile, attention_tile_ms = find_attention_tile(base, [p for p in points if p.context > short])
-    return VerifyTable(
-        identity=timer.identity,
-        source=effort.source,
-        row_tile=row_tile,
-        row_step=row_step,
-        attention_tile=attention_tile,
-        attention_tile_ms=attention_tile_ms,
-        points=points,
-    )
+    return Staircase(points, *find_row_tile(base), *find_attention_tile(base, [p for p in points if p.context > short]))
 
 
-def find_row_tile(base: list[VerifyPoint]) -> tuple[int, int]:
+def find_row_tile(base: list[Point]) -> tuple[int, int]:
     """The rows that come for the price of one, and whether one row more costs a whole tile or a slope begins."""
     rows, ms = curve((point.rows, point.ms) for point in base)
     ms = rising(ms)
@@ -140,7 +172,7 @@ def find_row_tile(base: list[VerifyPoint]) -> tuple[int, int]:
     return tile, tile if is_staircase else 1
 
 
-def find_attention_tile(base: list[VerifyPoint], long: list[VerifyPoint]) -> tuple[int | None, float]:
+def find_attention_tile(base: list[Point], long: list[Point]) -> tuple[int | None, float]:
     """The rows of a sequence that share one pass over its context. None if no such edge rises above the noise."""
     if len(long) < 3:
         return None, 0
@@ -158,6 +190,8 @@ def find_attention_tile(base: list[VerifyPoint], long: list[VerifyPoint]) -> tup
 
 
 def profile_drafter(timer: DraftTimer, effort: Effort, progress: Progress[tuple[int, ...]] = iter) -> DraftTable:
+    from draftline.costs.table import DraftPoint, DraftTable
+
     counts = [count for count in (1, *effort.sequences) if count <= timer.max_sequences]
     catch_up_ms = min(timer.catch_up_ms_per_token(count) for count in (counts[:2][-1], counts[-1]))
     shapes = [(count, depth) for count in counts for depth in effort.draft_depths if depth <= timer.max_depth]

@@ -8,15 +8,16 @@ from draftline.drafter.family import MAX_DEPTH
 from draftline.drafter.paged import PagedDrafter, Work
 from draftline.drafter.slots import draft_slot_by_slot
 from draftline.packed import Entry
-from draftline.runtime.loading import LoadedModel
+from draftline.runtime.loading import LoadedModel, mark_eager
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
 
 
 class DraftModel(PagedDrafter):
     def __init__(self, loaded: LoadedModel, vocab_size: int) -> None:
+        graph_rows = loaded.model.capture(loaded.identity.model, loaded.cache, loaded.max_num_seqs)
         spec = DrafterSpec(
             name=loaded.identity.model,
-            identity=loaded.identity,
+            identity=mark_eager(loaded.identity, loaded.model.backend, bool(graph_rows)),
             max_depth=MAX_DEPTH,
             max_model_len=min(loaded.max_model_len, loaded.cache.num_tokens),
             hardware_id=loaded.model.backend.hardware_id,
@@ -30,7 +31,7 @@ class DraftModel(PagedDrafter):
         return super()._update(replace(entry, token_ids=tokens), max_depth, index)
 
     def _draft(self, works: list[Work], stop_rule: StopRule | None) -> None:
-        draft_slot_by_slot(works, self._forward, stop_rule, self._loaded.model.backend.variant)
+        draft_slot_by_slot(works, self._forward, stop_rule, self._loaded.model.backend.kernels)
 
     def _forward(self, works: list[Work], ready: list[Work]) -> Tensor:
         spans = [work.sequence.span(work.num_rows) for work in works]

@@ -1,12 +1,19 @@
 """What the drafters with a KV cache share: following the sequences, and making room for them."""
 
+import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+
+import torch
 
 from draftline.drafter.family import MAX_SEQUENCES, Draft
 from draftline.packed import Entry
 from draftline.runtime.kv_cache import CachedSequence, KvCache
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
+
+log = logging.getLogger(__name__)
+
+_MIN_CATCH_UP_ROWS = 64
 
 
 @dataclass
@@ -46,7 +53,13 @@ class PagedDrafter(ABC):
         works = [self._update(entry, max_depths[index], index) for index, entry in enumerate(entries)]
         known = [work for work in works if work]
         if running := self._make_room([work for work in known if work.max_depth > 0], len(known)):
-            self._draft(running, stop_rule)
+            self._cache.backend.activate()
+            try:
+                self._draft(running, stop_rule)
+            except torch.OutOfMemoryError:
+                log.warning("%s ran out of device memory, so its drafts end early.", self._spec.name)
+                self.max_catch_up_rows = max(self.max_catch_up_rows // 2, _MIN_CATCH_UP_ROWS)
+            self._cache.backend.wait()  # catching up fetches nothing, and its time would count as the next call's
         for work in known:
             self._cache.publish(work.sequence)
             work.draft.num_behind = max(0, work.sequence.length - 1 - work.sequence.num_computed)

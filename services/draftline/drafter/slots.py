@@ -7,7 +7,7 @@ from torch import Tensor
 from draftline.drafter.paged import Work
 from draftline.drafter.stop_rule import Stopper
 from draftline.runtime.sampling import sample
-from draftline_kernels.native import Variant
+from draftline_kernels.choice import Kernels
 from draftline_kernels.pick import NO_PICK
 from draftline_proto.v1.drafter_pb2 import StopRule
 
@@ -15,21 +15,19 @@ from draftline_proto.v1.drafter_pb2 import StopRule
 Forward = Callable[[list[Work], list[Work]], Tensor]
 
 
-def draft_slot_by_slot(
-    works: list[Work], forward: Forward, stop_rule: StopRule | None, variant: Variant | None
-) -> None:
+def draft_slot_by_slot(works: list[Work], forward: Forward, stop_rule: StopRule | None, kernels: Kernels) -> None:
     stopper = Stopper(stop_rule) if stop_rule else None
     while works:
         ready = [work for work in works if work.sequence.num_computed + work.num_rows == len(work.sequence.tokens)]
         logits = forward(works, ready)
         for work in works:
             work.sequence.num_computed += work.num_rows
-        works = _add_slot(ready, logits, stopper, variant) if ready else []
+        works = _add_slot(ready, logits, stopper, kernels) if ready else []
 
 
-def _add_slot(works: list[Work], logits: Tensor, stopper: Stopper | None, variant: Variant | None) -> list[Work]:
+def _add_slot(works: list[Work], logits: Tensor, stopper: Stopper | None, kernels: Kernels) -> list[Work]:
     """Returns those that should go deeper."""
-    picks, confidences = sample(logits, [(work.sequence, 1) for work in works], variant)
+    picks, confidences = sample(logits, [(work.sequence, 1) for work in works], kernels)
     deeper = {}
     for work, pick, confidence in zip(works, picks, confidences, strict=True):
         if pick == NO_PICK:

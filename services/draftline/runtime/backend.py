@@ -1,14 +1,19 @@
 """Where a model runs: the device, the arithmetic and the kernels."""
 
 import functools
+import importlib.util
 import logging
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from draftline import machine
 from draftline.errors import DraftlineError
+from draftline.runtime.recording import CudaRecorder, Recorder
 from draftline_kernels import native
+from draftline_kernels.choice import OPERATIONS, Kernels, Triton, in_triton
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +22,19 @@ log = logging.getLogger(__name__)
 class Backend:
     device: torch.device
     dtype: torch.dtype  # of the arithmetic and the KV cache
-    variant: native.Variant | None  # None runs the torch references
+    kernels: Kernels
     threads: int
     quantize: bool = False
+    new_recorder: Callable[[], Recorder] | None = None  # None has no graphs
 
     @property
     def device_name(self) -> str:
         if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return f"{machine.cpu_name()} ({self.variant.name if self.variant else 'torch'})"
+            # A cost table from before or after a kernel fell back must not fit.
+            name = torch.cuda.get_device_name(self.device)
+            in_torch = [each for each in sorted(OPERATIONS) if not in_triton(self.kernels, each)]
+            return f"{name} (torch: {' '.join(in_torch)})" if in_torch else name
+        return f"{machine.cpu_name()} ({self.kernels.name if isinstance(self.kernels, native.Variant) else 'torch'})"
 
     @property
     def hardware_id(self) -> str:
@@ -40,8 +49,19 @@ class Backend:
 
     def free_bytes(self) -> int:
         if self.device.type == "cuda":
+            torch.cuda.empty_cache()  # loading leaves gigabytes there
             return torch.cuda.mem_get_info(self.device)[0]
         return machine.free_memory_bytes()
+
+    def activate(self) -> None:
+        """Triton and the graphs use the current device, and each thread has its own."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+
+    def wait(self) -> None:
+        """For all that is queued on the device."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
 
 def choose_backend(device_name: str, dtype_name: str, stored_dtype: torch.dtype) -> Backend:
@@ -52,8 +72,13 @@ def choose_backend(device_name: str, dtype_name: str, stored_dtype: torch.dtype)
         dtype = torch.float32 if device.type == "cpu" else stored_dtype
     threads = machine.compute_threads()
     kernel_threads = native.set_threads(threads)
-    variant = _cpu_kernels(threads, kernel_threads) if device.type == "cpu" and dtype == torch.float32 else None
-    return Backend(device, dtype, variant, threads)
+    if device.type == "cpu":
+        return Backend(
+            device, dtype, _cpu_kernels(threads, kernel_threads) if dtype == torch.float32 else None, threads
+        )
+    if dtype == torch.float64 or not _has_triton():
+        return Backend(device, dtype, Triton(frozenset()), threads)
+    return Backend(device, dtype, Triton(), threads, new_recorder=CudaRecorder)
 
 
 def _find_device(name: str) -> torch.device:
@@ -64,7 +89,17 @@ def _find_device(name: str) -> torch.device:
         raise DraftlineError(f"Device {name!r} is not supported. Use --device auto, cpu, cuda or cuda:N.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise DraftlineError(f"torch finds no device {name!r}. Use --device cpu, or a CUDA build of torch.")
-    return torch.device(kind, int(index)) if index else torch.device(kind)
+    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+
+
+@functools.cache  # so that it is said once
+def _has_triton() -> bool:
+    if (asked := os.environ.get("DRAFTLINE_KERNELS") or "triton") not in ("triton", "torch"):
+        raise DraftlineError(f"DRAFTLINE_KERNELS is {asked!r}. On a GPU, use triton or torch.")
+    if asked == "triton" and not importlib.util.find_spec("triton"):
+        log.error("Triton is missing, so TORCH RUNS IN ITS PLACE, without CUDA graphs and far slower. Install triton.")
+        return False
+    return asked == "triton"
 
 
 @functools.cache  # so that it is said once

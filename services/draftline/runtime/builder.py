@@ -1,7 +1,7 @@
 """Turns a checkpoint's tensors into operations on a backend."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 from draftline.runtime.architecture import Architecture
 from draftline.runtime.backend import Backend
 from draftline.runtime.weights import Weights
+from draftline_kernels.experts import ExpertMlps, expert_mlps
 from draftline_kernels.matmul import Linear, linear
 from draftline_kernels.norm import rms_norm
 
@@ -33,10 +34,17 @@ class Builder:
 
     def norm(self, name: str) -> Norm:
         weight = self.vector(f"{name}.weight")
-        return functools.partial(rms_norm, weight=weight, eps=self.architecture.eps, variant=self.backend.variant)
+        return functools.partial(rms_norm, weight=weight, eps=self.architecture.eps, kernels=self.backend.kernels)
+
+    def expert_mlps(self, names: list[str]) -> ExpertMlps:
+        weights = (self._matrices(f"{name}.{part}_proj" for part in ("gate", "up", "down")) for name in names)
+        return expert_mlps(weights, len(names), self.backend.kernels, self.backend.quantize)
 
     def linear(self, *names: str, gated: bool = False) -> Linear:
-        weights = [matrix for name in names if (matrix := self.matrix(name)) is not None]
+        weights = self._matrices(names)
         has_bias = self.weights.get(f"{names[0]}.bias") is not None
         bias = torch.cat([self.vector(f"{name}.bias") for name in names]) if has_bias else None
-        return linear(weights, bias, self.backend.variant, gated=gated, quantize=self.backend.quantize)
+        return linear(weights, bias, self.backend.kernels, gated=gated, quantize=self.backend.quantize)
+
+    def _matrices(self, names: Iterable[str]) -> list[Tensor]:
+        return [matrix for name in names if (matrix := self.matrix(name)) is not None]

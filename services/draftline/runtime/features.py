@@ -10,6 +10,7 @@ from torch import Tensor
 
 from draftline.runtime.kv_cache import KvCache
 from draftline_kernels.paging import Layout, Span
+from draftline_kernels.tiling import lay_out
 
 
 class Features:
@@ -28,4 +29,5 @@ class Features:
         self._rows[layout.places] = self._project(states)
 
     def gather(self, spans: Sequence[Span]) -> Tensor:  # [rows, width]
-        return self._rows[Layout(spans, self._rows.device).places]
+        backend = self.cache.backend
+        return self._rows[lay_out(spans, backend.device, backend.kernels).places]

@@ -6,6 +6,7 @@ sequence's salt and for every token up to the block's end. A published block is 
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from draftline.runtime.architecture import Architecture
 from draftline.runtime.backend import Backend
 from draftline.runtime.blocks import BlockPool
 from draftline_kernels.paging import BLOCK_TOKENS, LayerCache, Span
+from draftline_kernels.transfer import upload
 from draftline_proto.v1.common_pb2 import Logprobs
 from draftline_proto.v1.worker_pb2 import SequenceStart
 
@@ -53,15 +55,18 @@ class CachedSequence:
 class KvCache:
     def __init__(self, architecture: Architecture, backend: Backend, num_tokens: int, max_idle_tokens: int) -> None:
         """`max_idle_tokens` is the room that the prefix cache may claim for itself. 0 switches it off."""
+        self.backend = backend
         self.num_blocks = blocks_for(num_tokens)
+        self.scratch_block = self.num_blocks  # one more, which no sequence holds: a graph's padding writes there
         self.num_tokens = self.num_blocks * BLOCK_TOKENS
         self.layers = [
             LayerCache(
-                self.num_blocks,
+                self.num_blocks + 1,
                 architecture.num_kv_heads,
                 architecture.head_dim,
                 backend.dtype,
                 backend.device,
+                backend.kernels,
             )
             for _ in range(architecture.num_layers)
         ]
@@ -76,7 +81,7 @@ class KvCache:
 
     def add_features(self, width: int) -> Tensor:  # [blocks, block tokens, width]
         """Makes room in every block for one more vector a token."""
-        self._features.append(self.layers[0].keys.new_empty(self.num_blocks, BLOCK_TOKENS, width))
+        self._features.append(self.layers[0].keys.new_empty(self.num_blocks + 1, BLOCK_TOKENS, width))
         return self._features[-1]
 
     def update(self, entry: Entry) -> CachedSequence | None:
@@ -160,5 +165,11 @@ class KvCache:
         sequence.is_private = True  # its blocks are made up
         self.reserve(sequence, sequence.length - 1)
         sequence.num_computed = sequence.length - 1
+        self.make_up(sequence.blocks)  # written, because untouched memory reads faster than real memory
+        self.backend.wait()
+
+    def make_up(self, blocks: Sequence[int]) -> None:
+        """Fills blocks with numbers that stand for no tokens."""
+        indices = upload(blocks, self.backend.device)
         for tensor in [*self._features, *(part for layer in self.layers for part in (layer.keys, layer.values))]:
-            tensor[sequence.blocks] = 0.01  # written, because untouched memory reads faster than real memory
+            tensor.index_fill_(0, indices, 0.01)

@@ -1,6 +1,5 @@
 """One decoder layer, in the two halves that lie before and after its attention."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from draftline.runtime.builder import Builder
 from draftline.runtime.mlp import MixtureOfExperts, Mlp
 from draftline.runtime.weights import Weights
-from draftline_kernels.paging import LayerCache, Layout, Span
+from draftline_kernels.paging import LayerCache, Layout
 from draftline_kernels.rotary import rotate_and_store
 
 
@@ -26,8 +25,8 @@ class Rope:
         self._frequencies = build.architecture.rope_frequencies.to(build.backend.device)
         self._scales = build.architecture.rope_scales.to(build.backend.device)
 
-    def rows(self, spans: Sequence[Span]) -> Rows:
-        layout, dtype = Layout(spans, self._backend.device), self._backend.dtype
+    def rows(self, layout: Layout) -> Rows:
+        dtype = self._backend.dtype
         turns = layout.positions[:, None].float() * self._frequencies  # in float32, as the models were trained
         return Rows(layout, ((turns.cos() * self._scales).to(dtype), (turns.sin() * self._scales).to(dtype)))
 
@@ -53,7 +52,7 @@ class Layer:
             build = replace(build, weights=_ReorderedHeads(build.weights, architecture.head_order))
         self.window = architecture.windows[index]
         self.input_norm = build.norm(f"{name}.input_layernorm")
-        self._eps, self._variant = architecture.eps, build.backend.variant
+        self._eps, self._kernels = architecture.eps, build.backend.kernels
         self._qkv = build.linear(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
         self._qk_norms = (
             (build.vector(f"{name}.self_attn.q_norm.weight"), build.vector(f"{name}.self_attn.k_norm.weight"))
@@ -68,7 +67,7 @@ class Layer:
     def store(self, normed: Tensor, cache: LayerCache, rows: Rows) -> Tensor:
         """Writes the rows' keys and values to the cache, and returns what `attend` takes."""
         qkv = self._qkv(normed)
-        rotate_and_store(qkv, cache, rows.layout, rows.angles, self._qk_norms, self._eps, self._variant)
+        rotate_and_store(qkv, cache, rows.layout, rows.angles, self._qk_norms, self._eps, self._kernels)
         return qkv
 
     def finish(self, x: Tensor, attended: Tensor) -> Tensor:  # [rows, hidden]

@@ -1,7 +1,9 @@
 """From a checkpoint and the user's options to a model with a KV cache."""
 
+import contextlib
 import logging
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -9,12 +11,14 @@ import torch
 from draftline import __version__
 from draftline.checkpoint import Checkpoint
 from draftline.errors import DraftlineError
-from draftline.runtime.architecture import Shapes, read_architecture
+from draftline.runtime.architecture import Architecture, Shapes, read_architecture
 from draftline.runtime.backend import Backend, choose_backend
+from draftline.runtime.checks import check_kernels
 from draftline.runtime.kv_cache import KvCache, bytes_per_token
 from draftline.runtime.model import Model
 from draftline.runtime.supported import mtp_layer_name
 from draftline.runtime.weights import RandomWeights, StoredWeights, Weights, list_tensors
+from draftline_kernels.native import Variant
 from draftline_kernels.paging import BLOCK_TOKENS
 from draftline_proto.v1.worker_pb2 import Identity
 
@@ -42,6 +46,7 @@ class LoadedModel:
     cache: KvCache
     identity: Identity
     max_model_len: int
+    max_num_seqs: int
 
 
 def check_fits(name: str, shapes: Shapes, dtype: torch.dtype, backend: Backend) -> None:
@@ -54,21 +59,37 @@ def check_fits(name: str, shapes: Shapes, dtype: torch.dtype, backend: Backend) 
         )
 
 
+@contextlib.contextmanager
+def refusing_overflow(name: str) -> Iterator[None]:
+    """What was free a moment ago may be gone: other processes can share the device."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise DraftlineError(
+            f"The device ran out of memory while {name!r} was loading. "
+            "Lower --kv-cache-tokens, or use a smaller model or a device that nothing else uses.",
+            "RESOURCE_EXHAUSTED",
+        ) from error
+
+
 def load_model(checkpoint: Checkpoint, options: LoadOptions, memory_share: float) -> LoadedModel:
     return add_cache(load_weights(checkpoint, options), checkpoint, options, memory_share)
 
 
-def load_weights(checkpoint: Checkpoint, options: LoadOptions) -> Model:
-    """What the config alone rules out is refused before any weights are fetched."""
+def load_weights(checkpoint: Checkpoint, options: LoadOptions, attached: Sequence[Architecture] = ()) -> Model:
+    """What the config alone rules out is refused before any weights are fetched. `attached` will share the backend."""
     architecture = read_architecture(checkpoint)
     backend = choose_backend(options.device, options.dtype, architecture.stored_dtype)
-    backend = replace(backend, quantize=options.may_quantize and backend.variant is not None)
+    backend = replace(backend, quantize=options.may_quantize and isinstance(backend.kernels, Variant))
+    backend.activate()
     shapes = architecture.shapes()
     check_fits(checkpoint.name, shapes, architecture.stored_dtype, backend)
     checkpoint.context_limit(options.max_model_len)
+    backend = check_kernels(backend, [architecture, *attached])
     weights = RandomWeights(shapes, architecture.stored_dtype) if checkpoint.is_dummy else _stored(checkpoint, shapes)
     log.info("Loading %s on %s with %d threads", checkpoint.name, backend.device_name, backend.threads)
-    return Model(architecture, weights, backend)
+    with refusing_overflow(checkpoint.name):
+        return Model(architecture, weights, backend)
 
 
 def _stored(checkpoint: Checkpoint, shapes: Shapes) -> Weights:
@@ -102,7 +123,8 @@ def add_cache(
         )
     grows = backend.device.type == "cpu" and not options.kv_cache_tokens
     max_idle_tokens = max(1, int(_MAX_IDLE_BYTES * memory_share / token_bytes)) if grows else num_tokens
-    cache = KvCache(architecture, backend, num_tokens, max_idle_tokens if options.has_prefix_cache else 0)
+    with refusing_overflow(checkpoint.name):
+        cache = KvCache(architecture, backend, num_tokens, max_idle_tokens if options.has_prefix_cache else 0)
     identity = Identity(
         device=backend.device_name,
         threads=backend.threads if backend.device.type == "cpu" else 0,
@@ -114,4 +136,12 @@ def add_cache(
         engine_version=__version__,
         parallelism=1,
     )
-    return LoadedModel(model, cache, identity, max_model_len)
+    return LoadedModel(model, cache, identity, max_model_len, options.max_num_seqs)
+
+
+def mark_eager(identity: Identity, backend: Backend, has_graphs: bool) -> Identity:
+    """A worker whose graphs failed must not share cost tables with one that has them."""
+    marked = Identity()
+    marked.CopyFrom(identity)
+    marked.device += " (no graphs)" * (backend.new_recorder is not None and not has_graphs)
+    return marked

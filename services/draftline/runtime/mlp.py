@@ -14,7 +14,7 @@ class Mlp:
         self._gate_up = build.linear(f"{name}.gate_proj", f"{name}.up_proj", gated=True)
         self._down = build.linear(f"{name}.down_proj")
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         return self._down(self._gate_up(x), residual)
 
 
@@ -22,24 +22,15 @@ class MixtureOfExperts:
     def __init__(self, build: Builder, name: str, experts: Experts) -> None:
         self._options = experts
         self._router = _GroupRouter(build, name, experts) if experts.groups else _SoftmaxRouter(build, name, experts)
-        self._experts = [Mlp(build, f"{name}.experts.{index}") for index in range(experts.count)]
+        self._experts = build.expert_mlps([f"{name}.experts.{index}" for index in range(experts.count)])
         self._shared = Mlp(build, f"{name}.shared_experts") if experts.num_shared else None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        per_token = self._options.per_token
         shares, chosen = self._router(x)
         if self._options.normalise:
             shares = shares / shares.sum(dim=1, keepdim=True).clamp(min=1e-20)
         shares = (shares * self._options.scale).to(x.dtype)
-
-        order = chosen.flatten().argsort()  # brings each expert's rows together
-        counts = chosen.flatten().bincount(minlength=len(self._experts)).tolist()
-        inputs = x[order // per_token].split(counts)
-        outputs = x.new_empty(len(order), x.shape[1])
-        outputs[order] = torch.cat(
-            [expert(rows, None) for expert, rows, count in zip(self._experts, inputs, counts, strict=True) if count]
-        )
-        mixed = (outputs.view(len(x), per_token, -1) * shares[..., None]).sum(dim=1)
+        mixed = (self._experts(x, chosen) * shares[..., None]).sum(dim=1)
         return residual + (self._shared(x, mixed) if self._shared else mixed)
 
 

@@ -1,10 +1,10 @@
-"""The packed forward pass: the rows of all sequences end to end, with no padding.
+"""The packed forward pass: the rows of all sequences end to end, with no padding but a graph's.
 
 The supported architectures are one decoder with options. It is written here, and not taken from
 transformers, because a small drafter's step there is mostly the overhead of its many small operations.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import torch
@@ -13,11 +13,15 @@ from torch import Tensor
 from draftline.runtime.architecture import Architecture
 from draftline.runtime.backend import Backend
 from draftline.runtime.builder import Builder
+from draftline.runtime.graphs import Graphs, capture
+from draftline.runtime.kv_cache import KvCache
 from draftline.runtime.layer import Layer, Rope
 from draftline.runtime.weights import Weights
 from draftline_kernels.attention import attend
 from draftline_kernels.matmul import linear
 from draftline_kernels.paging import LayerCache, Layout, Span
+from draftline_kernels.tiling import lay_out
+from draftline_kernels.transfer import upload
 
 
 class Tap(Protocol):
@@ -28,7 +32,7 @@ class Tap(Protocol):
         """State i is what the first i layers give. After the last of these comes the same, normed for the head."""
 
     def read(self, states: list[Tensor], layout: Layout) -> None:
-        """Each is [rows, hidden]."""
+        """Each is [rows, hidden], with the rows of the layout: padding may follow those of the batch."""
 
 
 class Model:
@@ -40,14 +44,27 @@ class Model:
         embedding, head = build.matrix("model.embed_tokens"), build.matrix("lm_head")
         assert embedding is not None
         if head is None or torch.equal(head, embedding):
-            self.head = self.embedding = linear([embedding], None, backend.variant, quantize=backend.quantize)
+            self.head = self.embedding = linear([embedding], None, backend.kernels, quantize=backend.quantize)
         else:
-            self.head = linear([head], None, backend.variant, quantize=backend.quantize)
+            self.head = linear([head], None, backend.kernels, quantize=backend.quantize)
             self.embedding = linear([embedding], None, None)
         del embedding, head
         self._layers = [Layer(build, f"model.layers.{index}", index) for index in range(architecture.num_layers)]
         self._norm = build.norm("model.norm")
         self._rope = Rope(build)
+        self._graphs: Graphs | None = None
+        self._graphed_ids: list[int] = []  # of the states that they give
+
+    def capture(self, name: str, cache: KvCache, max_sequences: int, taps: Sequence[Tap] = ()) -> Sequence[int]:
+        """From now on, passes replay graphs, and must use this cache. Returns their row counts, if there are any."""
+        ids = sorted({len(self._layers) + 1, *self._graphed_ids, *(id_ for tap in taps for id_ in tap.state_ids)})
+
+        def body(layout: Layout, token_ids: Tensor) -> list[Tensor]:
+            states = self._states(layout, token_ids, cache.layers, ids)
+            return [states[id_] for id_ in ids]
+
+        self._graphs, self._graphed_ids = capture(name, body, cache, max_sequences, self.architecture.vocab_size), ids
+        return self._graphs.sizes if self._graphs else ()
 
     @torch.inference_mode()
     def forward(
@@ -58,28 +75,44 @@ class Model:
         wanted_rows: Sequence[int],  # those whose logits are needed, ascending
         taps: Sequence[Tap] = (),
     ) -> Tensor:  # [wanted rows, vocab]
-        backend, num_layers, rows = self.backend, len(self._layers), self._rope.rows(spans)
+        backend, normed_id = self.backend, len(self._layers) + 1
         tapped = {state_id for tap in taps for state_id in tap.state_ids}
-        # Past the last layer's keys and values, only the wanted rows matter.
-        may_narrow = len(wanted_rows) < len(token_ids) and max(tapped, default=0) < num_layers
+        ids = upload(token_ids, backend.device)
+        wanted = upload(wanted_rows, backend.device) if len(wanted_rows) < len(token_ids) else None
 
-        x = self.embedding.lookup(torch.tensor(token_ids, device=backend.device)).to(backend.dtype).contiguous()
+        if self._graphs and tapped <= set(self._graphed_ids) and (replayed := self._graphs.replay(spans, [ids])):
+            layout, states = replayed[0], dict(zip(self._graphed_ids, replayed[1], strict=True))
+        else:
+            layout = lay_out(spans, backend.device, backend.kernels)
+            # Past the last layer's keys and values, only the wanted rows matter.
+            narrows = max(tapped, default=0) < len(self._layers)
+            states = self._states(layout, ids, caches, tapped, wanted if narrows else None)
+            wanted = None if narrows else wanted
+        for tap in taps:
+            tap.read([states[state_id] for state_id in tap.state_ids], layout)
+        if not wanted_rows:
+            return torch.empty(0, self.architecture.vocab_size, dtype=backend.dtype, device=backend.device)
+        # The head is in no graph: a prompt's rows don't need it, and it is queued while the graph still runs.
+        return self.head(states[normed_id][: len(wanted_rows)] if wanted is None else states[normed_id][wanted])
+
+    def _states(
+        self,
+        layout: Layout,
+        token_ids: Tensor,
+        caches: Sequence[LayerCache],
+        tapped: Collection[int],
+        wanted: Tensor | None = None,  # the rows that the last layer finishes
+    ) -> dict[int, Tensor]:
+        num_layers, rows = len(self._layers), self._rope.rows(layout)
+        x = self.embedding.lookup(token_ids).to(self.backend.dtype).contiguous()
         states = {}
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             if index in tapped:
                 states[index] = x
             qkv = layer.store(layer.input_norm(x), cache, rows)
-            narrows = may_narrow and index == num_layers - 1
-            if narrows and not wanted_rows:
-                break
-            attended = attend(qkv, cache, rows.layout, layer.window, backend.variant)
-            if narrows:
-                x, attended = x[list(wanted_rows)], attended[list(wanted_rows)]
-            x = layer.finish(x, attended)
-        normed = self._norm(x)
-        states |= {num_layers: x, num_layers + 1: normed}
-        for tap in taps:
-            tap.read([states[state_id] for state_id in tap.state_ids], rows.layout)
-        if not wanted_rows:
-            return x.new_empty(0, self.architecture.vocab_size)
-        return self.head(normed if len(normed) == len(wanted_rows) else normed[list(wanted_rows)])
+            kept = wanted if index == num_layers - 1 else None
+            if kept is not None and not len(kept):
+                return states
+            attended = attend(qkv, cache, layout, layer.window, self.backend.kernels)
+            x = layer.finish(x, attended) if kept is None else layer.finish(x[kept], attended[kept])
+        return states | {num_layers: x, num_layers + 1: self._norm(x)}

@@ -1,14 +1,15 @@
 """Log probabilities of a prompt's own tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from draftline.runtime.kv_cache import CachedSequence
 from draftline.runtime.model import Model
-from draftline.runtime.sampling import logprobs
+from draftline.verifier.logprobs import score
 from draftline_kernels.paging import Layout
+from draftline_kernels.transfer import upload
 
 _LOGITS_AT_ONCE = 1 << 23  # a whole chunk's would take gigabytes
 
@@ -26,17 +27,19 @@ class PromptScorer:
     sequence: CachedSequence
     first_row: int  # in the pass
     num_rows: int
+    scores: list[list[Tensor]] = field(default_factory=list)  # the new ones, in chunks
 
     @property
     def state_ids(self) -> Sequence[int]:
         return [self.model.architecture.num_layers + 1]
 
     def read(self, states: list[Tensor], layout: Layout) -> None:
-        sequence, scores = self.sequence, self.sequence.prompt_logprobs
+        sequence = self.sequence
         by_position = self.first_row - sequence.num_computed
         end = min(sequence.num_computed + self.num_rows, sequence.length - 1)
         size = max(1, _LOGITS_AT_ONCE // self.model.architecture.vocab_size)
-        for first in range(len(scores), end, size):
+        for first in range(len(sequence.prompt_logprobs), end, size):
             last = min(first + size, end)
             logits = self.model.head(states[0][by_position + first : by_position + last])
-            scores += logprobs(logits, sequence.tokens[first + 1 : last + 1], sequence.start.sampling.prompt_logprobs)
+            token_ids = upload(sequence.tokens[first + 1 : last + 1], logits.device)
+            self.scores.append(score(logits, token_ids, sequence.start.sampling.prompt_logprobs))

@@ -2,12 +2,16 @@
 
 import random
 import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from draftline.costs.table import Identity
 from draftline.packed import Entry, pack_batch
 from draftline.verifier.engine import Engine
 from draftline_proto.v1.verifier_pb2 import VerifyRequest
 from draftline_proto.v1.worker_pb2 import SequenceStart
+
+if TYPE_CHECKING:
+    from draftline.costs.table import Identity
 
 
 class EngineTimer:
@@ -15,9 +19,15 @@ class EngineTimer:
         self._engine = engine
         self._random = random.Random(0)
         info = engine.info()
-        self.identity = Identity.from_proto(info.identity)
         self.max_model_len = info.max_model_len
         self.kv_cache_tokens = info.kv_cache_tokens
+        self.graph_rows: Sequence[int] = getattr(engine, "graph_rows", ())
+
+    @property
+    def identity(self) -> "Identity":
+        from draftline.costs.table import Identity  # only now, since `make gpu-check` has no pydantic
+
+        return Identity.from_proto(self._engine.info().identity)
 
     def time_ms(self, sequences: int, rows: int, context: int) -> float:
         for index in range(sequences):

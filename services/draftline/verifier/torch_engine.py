@@ -1,21 +1,27 @@
 """The torch engine: one packed forward pass over a paged KV cache."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from torch import Tensor
+import torch
 
 from draftline.errors import DraftlineError
 from draftline.packed import Entry, check_one_each, split, unpack_batch
 from draftline.runtime.kv_cache import CachedSequence
-from draftline.runtime.loading import LoadedModel
+from draftline.runtime.loading import LoadedModel, mark_eager
 from draftline.runtime.model import Tap
-from draftline.runtime.sampling import logprobs, sample
+from draftline.runtime.sampling import verify_drafts
+from draftline.verifier.logprobs import score, take_logprobs
 from draftline.verifier.prompt_scores import PromptScorer, wants_scores
 from draftline_kernels.paging import BLOCK_TOKENS
-from draftline_kernels.pick import NO_PICK
+from draftline_kernels.pick import NO_PICK, REJECTED
+from draftline_kernels.transfer import download
+from draftline_proto.v1.common_pb2 import Logprobs
 from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest, VerifyResponse
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -42,10 +48,11 @@ class TorchEngine:
         self._model = loaded.model
         self._cache = loaded.cache
         self.vocab_size = loaded.model.architecture.vocab_size
+        self.graph_rows = loaded.model.capture(loaded.identity.model, loaded.cache, loaded.max_num_seqs, taps)
 
     def info(self) -> VerifierInfo:
         return VerifierInfo(
-            identity=self._loaded.identity,
+            identity=mark_eager(self._loaded.identity, self._model.backend, bool(self.graph_rows)),
             max_model_len=self._loaded.max_model_len,
             kv_cache_tokens=self._cache.num_tokens,
             block_tokens=BLOCK_TOKENS,
@@ -57,6 +64,7 @@ class TorchEngine:
         self._cache.release_all()
 
     def assume_computed(self, entry: Entry) -> None:
+        self._model.backend.activate()
         self._cache.assume_computed(entry)
 
     def verify(self, request: VerifyRequest) -> VerifyResponse:
@@ -71,8 +79,10 @@ class TorchEngine:
                 works[entry.sequence_id] = _Work(entry.sequence_id, sequence, max_rows, draft)
             else:
                 response.missing_ids.append(entry.sequence_id)
-        if running := self._make_room(list(works.values()), response):
-            self._run(running, response)
+        self._model.backend.activate()
+        running = self._make_room(list(works.values()), response)
+        while running and not self._try(running, response):
+            running = self._shed(running, response)
 
         for entry in entries:
             work = works.get(entry.sequence_id)
@@ -134,50 +144,93 @@ class TorchEngine:
             work.num_cached = self._cache.reuse(sequence)
         work.num_rows = min(work.num_rows, sequence.length - sequence.num_computed)
 
-    def _run(self, works: list[_Work], response: VerifyResponse) -> None:
+    def _try(self, works: list[_Work], response: VerifyResponse) -> bool:
+        """False if the device runs out of memory. No sequence has changed then."""
+        try:
+            picks, logprobs = self._run(works)
+        except torch.OutOfMemoryError:
+            return False
+        end = 0
+        for work in works:
+            if work.reaches_end:
+                own = picks[end : (end := end + len(work.draft) + 1)]
+                self._emit(work, own, logprobs.get(work.sequence_id, []), response)
+            else:
+                work.sequence.num_computed += work.num_rows
+            self._cache.publish(work.sequence)
+        return True
+
+    def _shed(self, works: list[_Work], response: VerifyResponse) -> list[_Work]:
+        """A smaller step: half of the drafts and prompt rows while there are any, and then without the newest."""
+        log.warning(
+            "A step of %d rows ran out of device memory, so it shrinks. If this recurs, lower --kv-cache-tokens.",
+            sum(work.num_rows + len(work.draft) for work in works),
+        )
+        if any(work.draft or work.num_rows > 1 for work in works):
+            for work in works:
+                work.num_rows -= work.num_rows // 2
+                del work.draft[len(work.draft) // 2 if work.reaches_end else 0 :]
+                work.sequence.tokens[work.sequence.length :] = work.draft
+            return works
+        *others, newest = works
+        self._cache.rewind(newest.sequence, 0)
+        response.num_cached_tokens.pop(newest.sequence_id, None)
+        if others:
+            response.preempted_ids.append(newest.sequence_id)
+        else:
+            response.failures[newest.sequence_id] = (
+                "The device has no memory for even one row. Lower --kv-cache-tokens."
+            )
+        return others
+
+    def _run(self, works: list[_Work]) -> tuple[list[int], dict[int, list[Logprobs]]]:
+        """The picks of the rows that reach an end, and their logprobs by sequence. One copy brings them all."""
         token_ids: list[int] = []
-        spans = []
+        spans, scorers = [], []
         wanted_rows: list[int] = []
-        taps = list(self._taps)
+        scored_rows = {}
         for work in works:
             if wants_scores(work.sequence):
-                taps.append(PromptScorer(self._model, work.sequence, len(token_ids), work.num_rows))
+                scorers.append(PromptScorer(self._model, work.sequence, len(token_ids), work.num_rows))
             span = work.sequence.span(work.num_rows + len(work.draft))
             spans.append(span)
             token_ids += work.sequence.tokens[span.start : span.start + span.num_rows]
             if work.reaches_end:
+                if work.sequence.start.sampling.HasField("logprobs"):
+                    scored_rows[work.sequence_id] = slice(len(wanted_rows), len(wanted_rows) + len(work.draft) + 1)
                 wanted_rows += range(len(token_ids) - len(work.draft) - 1, len(token_ids))
-        logits = self._model.forward(token_ids, spans, self._cache.layers, wanted_rows, taps)
+        logits = self._model.forward(token_ids, spans, self._cache.layers, wanted_rows, [*self._taps, *scorers])
 
-        owners = [(work.sequence, len(work.draft) + 1) for work in works if work.reaches_end]
-        picks = sample(logits, owners, self._model.backend.variant)[0] if owners else []
-        first = 0
-        for work in works:
-            if work.reaches_end:
-                rows = slice(first, first + len(work.draft) + 1)
-                self._accept(work, picks[rows], logits[rows], response)
-                first = rows.stop
-            else:
-                work.sequence.num_computed += work.num_rows
-            self._cache.publish(work.sequence)
+        results = []
+        if wanted_rows:
+            ending = [work.sequence for work in works if work.reaches_end]
+            results.append(picked := verify_drafts(logits, ending, self._model.backend.kernels))
+            for sequence_id, rows in scored_rows.items():
+                num_top = self._cache.sequences[sequence_id].start.sampling.logprobs
+                results += score(logits[rows], picked[rows].clamp(min=0), num_top)
+        results += [tensor for scorer in scorers for chunk in scorer.scores for tensor in chunk]
+        if not results:
+            self._model.backend.wait()  # or this step's time would count as the next one's
 
-    def _accept(self, work: _Work, picks: list[int], logits: Tensor, response: VerifyResponse) -> None:
+        downloaded = iter(download(results))
+        picks = next(downloaded) if wanted_rows else []
+        logprobs = {sequence_id: take_logprobs(downloaded) for sequence_id in scored_rows}
+        for scorer in scorers:
+            for _ in scorer.scores:
+                scorer.sequence.prompt_logprobs += take_logprobs(downloaded)
+        return picks, logprobs
+
+    def _emit(self, work: _Work, picks: list[int], logprobs: list[Logprobs], response: VerifyResponse) -> None:
         """Emits picks up to the first that differs from the draft. What follows is undone by a subtraction."""
-        for pick, drafted in zip(picks, [*work.draft, None], strict=True):
-            if pick == NO_PICK:
-                response.failures[work.sequence_id] = (
-                    "The model's logits for this request are not finite. Try a wider --dtype, or check the weights."
-                )
-                break
-            work.emitted.append(pick)
-            if pick != drafted:
-                break
+        work.emitted = [pick for pick in picks if pick not in (NO_PICK, REJECTED)]
+        if NO_PICK in picks:
+            response.failures[work.sequence_id] = (
+                "The model's logits for this request are not finite. Try a wider --dtype, or check the weights."
+            )
         sequence = work.sequence
         if work.emitted and wants_scores(sequence):
             response.prompt_logprobs[work.sequence_id].logprobs.extend(sequence.prompt_logprobs)
         sequence.tokens[sequence.length :] = work.emitted
         sequence.length = len(sequence.tokens)
         self._cache.rewind(sequence, sequence.length - 1)
-        if work.emitted and sequence.start.sampling.HasField("logprobs"):
-            num_top = sequence.start.sampling.logprobs
-            response.logprobs.extend(logprobs(logits[: len(work.emitted)], work.emitted, num_top))
+        response.logprobs.extend(logprobs[: len(work.emitted)])

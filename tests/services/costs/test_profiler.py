@@ -7,6 +7,7 @@ from draftline.costs.cache import cached_table_json
 from draftline.costs.predict import VerifyCosts
 from draftline.costs.profiler import PROFILE, WARM_UP, profile_verifier
 from draftline.costs.table import dump_tables
+from draftline.runtime.graphs import graph_sizes
 from draftline_proto.v1.worker_pb2 import Identity
 from tests.support import tables
 
@@ -15,6 +16,7 @@ class ModelledTimer:
     """Hardware with known costs, a little noise, and now and then a noisy neighbour."""
 
     identity = tables.IDENTITY
+    graph_rows = ()
 
     def __init__(self, ms, max_model_len=8192, kv_cache_tokens=100_000):
         self.max_model_len, self.kv_cache_tokens = max_model_len, kv_cache_tokens
@@ -43,6 +45,18 @@ def test_both_tiles_of_a_staircase_are_found():
     assert table.attention_tile_ms == pytest.approx(0.3, rel=0.2)
     for shape in [(8, 128, 1000), (8, 130, 1000), (32, 256, 4000)]:
         assert VerifyCosts(table).even_ms(*shape) == pytest.approx(gpu(*shape), rel=0.1)
+
+
+@pytest.mark.parametrize("effort", [WARM_UP, PROFILE], ids=lambda effort: effort.source)
+def test_the_sizes_of_graphs_become_steps_of_the_staircase(effort):
+    def padded(sequences, rows, context):
+        return 6 + next(size for size in timer.graph_rows if size >= rows) / 40
+
+    timer = ModelledTimer(padded)
+    timer.graph_rows = graph_sizes(64)
+    costs = VerifyCosts(profile_verifier(timer, effort))
+    for rows in range(1, 513):
+        assert costs.even_ms(1, rows, 32) == pytest.approx(padded(1, rows, 32), rel=0.02)
 
 
 @pytest.mark.parametrize("effort", [WARM_UP, PROFILE], ids=lambda effort: effort.source)

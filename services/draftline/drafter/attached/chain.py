@@ -4,6 +4,7 @@ The row at position t pairs the target's feature at t with token t + 1, and pred
 committed tokens there are no features, so the drafter's own output stands in for them.
 """
 
+import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 
@@ -16,10 +17,13 @@ from draftline.drafter.paged import Work
 from draftline.drafter.slots import draft_slot_by_slot
 from draftline.runtime.builder import Norm
 from draftline.runtime.features import Features
+from draftline.runtime.graphs import Graphs, capture
 from draftline.runtime.kv_cache import KvCache
 from draftline.runtime.layer import Layer
 from draftline_kernels.attention import attend
 from draftline_kernels.paging import LayerCache, Layout, Span
+from draftline_kernels.tiling import lay_out
+from draftline_kernels.transfer import upload
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
 
 
@@ -27,10 +31,16 @@ class ChainNetwork(Network):
     _layers: list[Layer]
     _norm: Norm
     _norms_feedback: bool
+    _graphs: Graphs | None = None
 
     @abstractmethod
     def _enter(self, embedded: Tensor, features: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
         """The first layer's residual, and the input of its attention."""
+
+    def capture(self, name: str, cache: KvCache, max_sequences: int) -> bool:
+        body, shape = functools.partial(self._states, caches=cache.layers), self.architecture
+        self._graphs = capture(name, body, cache, max_sequences, shape.vocab_size, shape.hidden_size)
+        return self._graphs is not None
 
     @torch.inference_mode()
     def forward(
@@ -42,20 +52,37 @@ class ChainNetwork(Network):
         wanted_rows: list[int],
         slot: int,
     ) -> tuple[Tensor, Tensor]:  # for the wanted rows: logits, and what stands in for the next features
-        rows = self._rope.rows(spans)
-        x, normed = self._enter(self._embed(token_ids), features, rows.layout)
+        backend = self.backend
+        ids, wanted = upload(token_ids, backend.device), upload(wanted_rows, backend.device)
+        # As in training, the window doesn't move on with the slots.
+        if self._graphs and (replayed := self._graphs.replay(spans, [ids, features], widening=slot)):
+            normed, feedback = (state[wanted] for state in replayed[1])
+        else:
+            layout = lay_out(spans, backend.device, backend.kernels, widening=slot)
+            normed, feedback = self._states(layout, ids, features, caches, wanted if len(wanted) < len(ids) else None)
+        if not wanted_rows:
+            return normed.new_empty(0, self.architecture.vocab_size), feedback
+        return self._by_target_id(self._head(normed)), feedback
+
+    def _states(
+        self,
+        layout: Layout,
+        token_ids: Tensor,
+        features: Tensor,
+        caches: Sequence[LayerCache],
+        wanted: Tensor | None = None,  # the rows that the last layer finishes
+    ) -> list[Tensor]:  # what the head reads, and the feedback
+        rows = self._rope.rows(layout)
+        x, normed = self._enter(self._embed(token_ids), features, layout)
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             qkv = layer.store(layer.input_norm(x) if index else normed, cache, rows)
-            is_last = index == len(self._layers) - 1
-            if is_last and not wanted_rows:
-                return x.new_empty(0, self.architecture.vocab_size), x[:0]
-            # As in training, the window doesn't move on with the slots.
-            attended = attend(qkv, cache, rows.layout, layer.window and layer.window + slot, self.backend.variant)
-            if is_last and len(wanted_rows) < len(x):
-                x, attended = x[wanted_rows], attended[wanted_rows]
-            x = layer.finish(x, attended)
+            kept = wanted if index == len(self._layers) - 1 else None
+            if kept is not None and not len(kept):
+                return [x[:0], x[:0]]
+            attended = attend(qkv, cache, layout, layer.window, self.backend.kernels)
+            x = layer.finish(x, attended) if kept is None else layer.finish(x[kept], attended[kept])
         normed = self._norm(x)
-        return self._by_target_id(self._head(normed)), normed if self._norms_feedback else x
+        return [normed, normed if self._norms_feedback else x]
 
 
 class ChainDrafter(AttachedDrafter):
@@ -70,14 +97,17 @@ class ChainDrafter(AttachedDrafter):
             nonlocal feedback, feedback_rows
             slot = len(works[0].draft.token_ids)
             spans, token_ids, last_rows = _rows(works)
-            features = feedback[[feedback_rows[work.index] for work in works]] if slot else self._gather(works, spans)
+            if slot:
+                features = feedback[upload([feedback_rows[work.index] for work in works], feedback.device)]
+            else:
+                features = self._gather(works, spans)
             wanted_rows = [last_rows[work.index] for work in ready]
             logits, feedback = self._network.forward(token_ids, features, spans, self._cache.layers, wanted_rows, slot)
             feedback_rows = {work.index: row for row, work in enumerate(ready)}
             return logits
 
         try:
-            draft_slot_by_slot(works, forward, stop_rule, self._network.backend.variant)
+            draft_slot_by_slot(works, forward, stop_rule, self._network.backend.kernels)
         finally:
             for work in works:  # rows that it fed itself are done anew from the target's states, accepted or not
                 self._cache.rewind(work.sequence, min(work.sequence.num_computed, work.sequence.length))

@@ -4,6 +4,7 @@ The block is the last token and then masks. Every layer attends to it and to the
 and values are all that stays in the cache, so a rejection has nothing to undo.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -17,13 +18,16 @@ from draftline.drafter.paged import Work
 from draftline.runtime.architecture import Shapes, layer_windows, read_layers
 from draftline.runtime.builder import Builder
 from draftline.runtime.features import Features
+from draftline.runtime.graphs import Graphs, capture
 from draftline.runtime.kv_cache import KvCache
 from draftline.runtime.layer import Layer
 from draftline.runtime.model import Model
 from draftline.runtime.sampling import has_penalties, sample
 from draftline_kernels.attention import attend
-from draftline_kernels.paging import LayerCache, Span
+from draftline_kernels.paging import LayerCache, Layout, Span
 from draftline_kernels.pick import NO_PICK
+from draftline_kernels.tiling import lay_out
+from draftline_kernels.transfer import upload
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
 
 
@@ -52,15 +56,22 @@ class DFlashNetwork(Network):
         self._fc, self._feature_norm = build.linear("fc"), build.norm("hidden_norm")
         self._layers = [Layer(build, f"layers.{index}", index) for index in range(self.architecture.num_layers)]
         self._norm = build.norm("norm")
+        self._read_graphs: Graphs | None = None
+        self._block_graphs: Graphs | None = None
 
     def project(self, states: list[Tensor]) -> Tensor:
         return self._feature_norm(self._fc(torch.cat(states, dim=1)))
 
+    def capture(self, name: str, cache: KvCache, max_sequences: int) -> bool:
+        store, states = (functools.partial(body, caches=cache.layers) for body in (self._store, self._states))
+        self._read_graphs = capture(name, store, cache, max_sequences, width=self.architecture.hidden_size)
+        self._block_graphs = capture(name, states, cache, max_sequences, self.architecture.vocab_size)
+        return bool(self._read_graphs and self._block_graphs)
+
     @torch.inference_mode()
     def read(self, features: Tensor, spans: Sequence[Span], caches: Sequence[LayerCache]) -> None:
-        rows = self._rope.rows(spans)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            layer.store(features, cache, rows)
+        if not (self._read_graphs and self._read_graphs.replay(spans, [features])):
+            self._store(lay_out(spans, self.backend.device, self.backend.kernels), features, caches)
 
     @torch.inference_mode()
     def forward(
@@ -70,22 +81,38 @@ class DFlashNetwork(Network):
         caches: Sequence[LayerCache],
         depths: Sequence[int],  # [blocks]
     ) -> Tensor:  # [slots, vocab]
-        options, rows = self._options, self._rope.rows(spans)
+        options, backend = self._options, self.backend
         masks = [options.mask_token_id] * (self.block_size - 1)
-        x = self._embed([id_ for last in last_token_ids for id_ in (last, *masks)]) * options.embedding_scale
-        for layer, cache, is_causal in zip(self._layers, caches, options.causal_layers, strict=True):
-            qkv = layer.store(layer.input_norm(x), cache, rows)
-            sight = {"sees_ahead": not is_causal, "is_anchored": options.anchors_window}
-            x = layer.finish(x, attend(qkv, cache, rows.layout, layer.window, self.backend.variant, **sight))
+        ids = upload([id_ for last in last_token_ids for id_ in (last, *masks)], backend.device)
+        if self._block_graphs and (replayed := self._block_graphs.replay(spans, [ids])):
+            (x,) = replayed[1]
+        else:
+            (x,) = self._states(lay_out(spans, backend.device, backend.kernels), ids, caches)
 
-        firsts = range(self._first_row, len(x), self.block_size)
+        firsts = range(self._first_row, len(ids), self.block_size)
         wanted_rows = [row for first, depth in zip(firsts, depths, strict=True) for row in range(first, first + depth)]
-        logits = self._head(self._norm(x[wanted_rows]))
+        logits = self._head(self._norm(x[upload(wanted_rows, backend.device)]))
         if options.logit_scale != 1:
             logits *= options.logit_scale
         if cap := options.logit_cap:
             logits = (logits / cap).tanh() * cap
         return self._by_target_id(logits)
+
+    def _store(self, layout: Layout, features: Tensor, caches: Sequence[LayerCache]) -> list[Tensor]:
+        """Returns the last layer's keys and values, by which its graphs are checked."""
+        rows = self._rope.rows(layout)
+        for layer, cache in zip(self._layers, caches, strict=True):
+            qkv = layer.store(features, cache, rows)
+        return [qkv[:, -2 * cache.num_kv_heads * cache.head_dim :]]
+
+    def _states(self, layout: Layout, token_ids: Tensor, caches: Sequence[LayerCache]) -> list[Tensor]:
+        options, rows = self._options, self._rope.rows(layout)
+        x = self._embed(token_ids) * options.embedding_scale
+        for layer, cache, is_causal in zip(self._layers, caches, options.causal_layers, strict=True):
+            qkv = layer.store(layer.input_norm(x), cache, rows)
+            sight = {"sees_ahead": not is_causal, "is_anchored": options.anchors_window}
+            x = layer.finish(x, attend(qkv, cache, layout, layer.window, self.backend.kernels, **sight))
+        return [x]
 
 
 class DFlashDrafter(AttachedDrafter):
@@ -116,10 +143,10 @@ class DFlashDrafter(AttachedDrafter):
                 work.sequence.num_computed += work.num_rows
 
     def _pick(self, works: list[Work], logits: Tensor) -> None:
-        variant = self._network.backend.variant
+        kernels = self._network.backend.kernels
         for work in works:
             work.sequence.tokens += [0] * (work.max_depth - 1)  # in place of guesses, which only penalties look at
-        all_picks, all_confidences = sample(logits, [(work.sequence, work.max_depth) for work in works], variant)
+        all_picks, all_confidences = sample(logits, [(work.sequence, work.max_depth) for work in works], kernels)
         end = 0
         for work in works:
             sequence, rows = work.sequence, slice(end, end := end + work.max_depth)
@@ -127,6 +154,6 @@ class DFlashDrafter(AttachedDrafter):
             # A slot's penalties count the slots before it, so each round settles at least one more.
             while has_penalties(sequence.start.sampling) and sequence.tokens[sequence.length :] != picks[:-1]:
                 sequence.tokens[sequence.length :] = picks[:-1]
-                picks, confidences = sample(logits[rows], [(sequence, work.max_depth)], variant)
+                picks, confidences = sample(logits[rows], [(sequence, work.max_depth)], kernels)
             depth = picks.index(NO_PICK) if NO_PICK in picks else len(picks)
             work.draft.token_ids, work.draft.confidences = picks[:depth], confidences[:depth]

@@ -13,7 +13,15 @@ from draftline.drafter.attached.tensors import Blueprint
 from draftline.drafter.family import MAX_DEPTH, Family
 from draftline.runtime.features import Features
 from draftline.runtime.kv_cache import KvCache, blocks_for, bytes_per_token
-from draftline.runtime.loading import LoadedModel, LoadOptions, add_cache, check_fits, load_weights
+from draftline.runtime.loading import (
+    LoadedModel,
+    LoadOptions,
+    add_cache,
+    check_fits,
+    load_weights,
+    mark_eager,
+    refusing_overflow,
+)
 from draftline.runtime.model import Model
 from draftline_kernels.paging import BLOCK_TOKENS
 from draftline_proto.v1.drafter_pb2 import DrafterSpec
@@ -26,16 +34,18 @@ def load_with_drafters(
 ) -> tuple[LoadedModel, list[Features], list[Family]]:
     """The engine has to tap its passes with the features."""
     opened = [_open(attached, target) for attached in drafts]  # so that a misfit is refused before the long load
-    model = load_weights(target, options)
+    model = load_weights(target, options, [blueprint.architecture for blueprint, _ in opened])
     backend, networks = model.backend, []
     for attached, (blueprint, build) in zip(drafts, opened, strict=True):
         check_fits(attached.name, blueprint.shapes, blueprint.architecture.stored_dtype, backend)
-        networks.append(build(blueprint, model))
+        with refusing_overflow(attached.name):
+            networks.append(build(blueprint, model))
 
     layers = [network.architecture for network in networks]
     more_bytes = sum(each.hidden_size * backend.dtype.itemsize + bytes_per_token(each, backend) for each in layers)
     loaded = add_cache(model, target, options, memory_share, more_bytes)
-    pairs = [_attach(*pair, loaded, options) for pair in zip(drafts, networks, strict=True)]
+    with refusing_overflow(target.name):
+        pairs = [_attach(*pair, loaded, options) for pair in zip(drafts, networks, strict=True)]
     return loaded, [features for features, _ in pairs], [family for _, family in pairs]
 
 
@@ -52,22 +62,21 @@ def _attach(
     attached: Attached, network: _Network, target: LoadedModel, options: LoadOptions
 ) -> tuple[Features, Family]:
     features = Features(target.cache, attached.state_ids, network.project, network.architecture.hidden_size)
+    # Room for all that the target holds, and for a draft on top of each sequence.
+    rows_ahead = network.block_size if isinstance(network, DFlashNetwork) else MAX_DEPTH
+    more_tokens = min(options.max_num_seqs, target.cache.num_blocks) * blocks_for(rows_ahead) * BLOCK_TOKENS
+    cache = KvCache(network.architecture, network.backend, target.cache.num_tokens + more_tokens, max_idle_tokens=0)
+    has_graphs = network.capture(attached.name, cache, options.max_num_seqs)
     spec = DrafterSpec(
         name=attached.name,
-        identity=target.identity,
+        identity=mark_eager(target.identity, network.backend, has_graphs),
         max_depth=MAX_DEPTH,
         max_model_len=target.max_model_len,  # the lengths in drafters' configs are those of their training
         hardware_id=network.backend.hardware_id,
     )
     spec.identity.model = attached.name
     spec.identity.revision = attached.checkpoint.revision + "-mtp" * isinstance(attached, MtpFormat)
-
-    def private_cache(rows_ahead: int) -> KvCache:
-        """Room for all that the target holds, and for a draft on top of each sequence."""
-        more_tokens = min(options.max_num_seqs, target.cache.num_blocks) * blocks_for(rows_ahead) * BLOCK_TOKENS
-        return KvCache(network.architecture, network.backend, target.cache.num_tokens + more_tokens, max_idle_tokens=0)
-
     if isinstance(network, DFlashNetwork):
         spec.max_depth, spec.is_block_drafter = min(MAX_DEPTH, network.max_depth), True
-        return features, DFlashDrafter(spec, private_cache(network.block_size), features, network)
-    return features, ChainDrafter(spec, private_cache(MAX_DEPTH), features, network)
+        return features, DFlashDrafter(spec, cache, features, network)
+    return features, ChainDrafter(spec, cache, features, network)

@@ -1,13 +1,13 @@
 """What the networks of all attached drafters have: a projection of the target's states, and a vocabulary."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from draftline.drafter.attached.tensors import EMBEDDING, HEAD, Blueprint
 from draftline.runtime.builder import Builder
+from draftline.runtime.kv_cache import KvCache
 from draftline.runtime.layer import Rope
 from draftline.runtime.model import Model
 from draftline_kernels.matmul import Linear, linear
@@ -29,9 +29,12 @@ class Network(ABC):
     def project(self, states: list[Tensor]) -> Tensor:  # each [rows, target's hidden] -> [rows, hidden]
         """The features that the target keeps for it."""
 
-    def _embed(self, token_ids: Sequence[int]) -> Tensor:  # [rows, hidden]
-        ids = torch.tensor(token_ids, device=self.backend.device)
-        return self._embedding.lookup(ids).to(self.backend.dtype).contiguous()
+    @abstractmethod
+    def capture(self, name: str, cache: KvCache, max_sequences: int) -> bool:
+        """From now on, passes must use this cache. Returns whether they replay graphs."""
+
+    def _embed(self, token_ids: Tensor) -> Tensor:  # [rows, hidden]
+        return self._embedding.lookup(token_ids).to(self.backend.dtype).contiguous()
 
     def _by_target_id(self, logits: Tensor) -> Tensor:  # [rows, outputs] -> [rows, vocab]
         """Noise, bias and penalties all go by the target's ids."""

@@ -1,0 +1,31 @@
+"""The gated MLPs of a mixture of experts, each applied to the rows that chose it."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from torch import Tensor
+
+from draftline_kernels.choice import Kernels, in_triton
+from draftline_kernels.experts import reference
+
+
+class ExpertMlps(Protocol):
+    def __call__(
+        self,
+        x: Tensor,  # [rows, hidden]
+        chosen: Tensor,  # [rows, per_token]
+    ) -> Tensor: ...  # [rows, per_token, hidden]
+
+
+def expert_mlps(
+    weights: Iterable[list[Tensor]],  # each expert's gate, up and down projections, as [outputs, inputs]
+    count: int,
+    kernels: Kernels,
+    quantize: bool = False,
+) -> ExpertMlps:
+    """The weights are copied, one expert at a time."""
+    if in_triton(kernels, "experts"):
+        from draftline_kernels.experts import cuda
+
+        return cuda.StackedMlps(weights, count)
+    return reference.SeparateMlps(weights, kernels, quantize)

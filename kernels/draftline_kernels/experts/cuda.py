@@ -1,0 +1,98 @@
+"""All experts in one launch, whose shape depends on the row count alone. Each program finds its expert itself."""
+
+from collections.abc import Iterable
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_COLUMNS = 64
+_DEPTH_BYTES = 128
+
+
+class StackedMlps:
+    def __init__(self, weights: Iterable[list[Tensor]], count: int) -> None:
+        for index, (gate, up, down) in enumerate(weights):
+            if index == 0:
+                self._gate_up, self._down = gate.new_empty(count, 2, *gate.shape), down.new_empty(count, *down.shape)
+            self._gate_up[index, 0], self._gate_up[index, 1], self._down[index] = gate, up, down
+        self._ids = torch.arange(count + 1, dtype=torch.int32, device=self._down.device)
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        # A pair is a row and one of its experts. In `order`, an expert's pairs lie between two of the bounds.
+        experts, order = chosen.flatten().int().sort()
+        bounds = torch.searchsorted(experts, self._ids, out_int32=True)
+        hidden = _multiply(x.contiguous(), self._gate_up, order, bounds, chosen.shape[1])
+        return _multiply(hidden, self._down, order, bounds, 1).view(*chosen.shape, -1)
+
+
+def _multiply(x: Tensor, weights: Tensor, order: Tensor, bounds: Tensor, pairs_per_row: int) -> Tensor:  # [pairs, out]
+    count, *_, num_outputs, num_inputs = weights.shape
+    num_pairs = len(order)
+    tile = 16 if num_pairs <= 16 * count else 64
+    out = x.new_empty(num_pairs, num_outputs)
+    _product[triton.cdiv(num_outputs, _COLUMNS), min(num_pairs, count + num_pairs // tile)](
+        x,
+        weights,
+        out,
+        order,
+        bounds,
+        COUNT=count,
+        NUM_INPUTS=num_inputs,
+        NUM_OUTPUTS=num_outputs,
+        PAIRS_PER_ROW=pairs_per_row,
+        IS_GATED=weights.dim() == 4,
+        EXPERTS=triton.next_power_of_2(count),
+        TILE=tile,
+        COLUMNS=_COLUMNS,
+        DEPTH=_DEPTH_BYTES // x.itemsize,
+        num_stages=3,
+    )
+    return out
+
+
+@triton.jit
+def _product(
+    x,
+    weights,
+    out,
+    order,
+    bounds,
+    COUNT: tl.constexpr,
+    NUM_INPUTS: tl.constexpr,
+    NUM_OUTPUTS: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    IS_GATED: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+):
+    tile, experts = tl.program_id(1), tl.arange(0, EXPERTS)
+    starts, ends = tl.load(bounds + experts, experts < COUNT, 0), tl.load(bounds + experts + 1, experts < COUNT, 0)
+    num_tiles = tl.cdiv(ends - starts, TILE)
+    tile_ends = tl.cumsum(num_tiles, axis=0)
+    expert = tl.sum((tile_ends <= tile).to(tl.int32))
+    if expert >= COUNT:
+        return
+    first = tl.sum(tl.where(experts == expert, starts + (tile - tile_ends + num_tiles) * TILE, 0))
+    places = first + tl.arange(0, TILE)
+    is_pair = places < tl.sum(tl.where(experts == expert, ends, 0))
+    pairs = tl.load(order + places, is_pair, 0)[:, None]
+
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    matrix = weights + expert.to(tl.int64) * ((2 if IS_GATED else 1) * NUM_OUTPUTS * NUM_INPUTS) + columns * NUM_INPUTS
+    inputs = x + pairs // PAIRS_PER_ROW * NUM_INPUTS
+    summed, ups = tl.zeros([TILE, COLUMNS], tl.float32), tl.zeros([TILE, COLUMNS], tl.float32)
+    for start in range(0, NUM_INPUTS, DEPTH):
+        at = start + tl.arange(0, DEPTH)
+        rows = tl.load(inputs + at[None, :], is_pair[:, None] & (at[None, :] < NUM_INPUTS), 0.0)
+        is_weight = (columns < NUM_OUTPUTS) & (at[:, None] < NUM_INPUTS)
+        summed = tl.dot(rows, tl.load(matrix + at[:, None], is_weight, 0.0), summed, input_precision="ieee")
+        if IS_GATED:
+            up = tl.load(matrix + NUM_OUTPUTS * NUM_INPUTS + at[:, None], is_weight, 0.0)
+            ups = tl.dot(rows, up, ups, input_precision="ieee")
+    if IS_GATED:
+        summed *= tl.sigmoid(summed) * ups
+    tl.store(out + pairs * NUM_OUTPUTS + columns, summed, is_pair[:, None] & (columns < NUM_OUTPUTS))

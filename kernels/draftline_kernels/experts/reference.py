@@ -1,0 +1,28 @@
+"""One product after the other, which is the way on a CPU too. The host has to know how many rows each expert has."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from draftline_kernels.choice import Kernels
+from draftline_kernels.matmul import linear
+
+
+class SeparateMlps:
+    def __init__(self, weights: Iterable[list[Tensor]], kernels: Kernels, quantize: bool) -> None:
+        self._mlps = [
+            (
+                linear([gate, up], None, kernels, gated=True, quantize=quantize),
+                linear([down], None, kernels, quantize=quantize),
+            )
+            for gate, up, down in weights
+        ]
+
+    def __call__(self, x: Tensor, chosen: Tensor) -> Tensor:
+        order = chosen.flatten().argsort()  # brings each expert's rows together
+        counts = chosen.flatten().bincount(minlength=len(self._mlps)).tolist()
+        groups = zip(self._mlps, x[order // chosen.shape[1]].split(counts), counts, strict=True)
+        outputs = x.new_empty(len(order), x.shape[1])
+        outputs[order] = torch.cat([down(gate_up(rows)) for (gate_up, down), rows, count in groups if count])
+        return outputs.view(*chosen.shape, -1)

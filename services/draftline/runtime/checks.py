@@ -1,0 +1,133 @@
+"""Compares each Triton kernel with its reference, on the device and at the shapes of the models about to be loaded."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from draftline.errors import brief
+from draftline.runtime.architecture import Architecture
+from draftline.runtime.backend import Backend
+from draftline_kernels.attention import attend
+from draftline_kernels.choice import Triton
+from draftline_kernels.experts import expert_mlps
+from draftline_kernels.matmul import linear
+from draftline_kernels.norm import rms_norm
+from draftline_kernels.paging import LayerCache, Layout, Span
+from draftline_kernels.pick import accept, pick
+from draftline_kernels.rotary import rotate_and_store
+from draftline_kernels.tiling import lay_out
+
+log = logging.getLogger(__name__)
+
+_WAIT_ON_THE_HOST = {"attention", "experts"}  # their references do, so no graph can hold them
+# A long context that is split, a draft, and a prompt of several tiles.
+_SPANS = [Span(290, 1, range(41, 3, -2)), Span(140, 5, range(4, 24, 2)), Span(0, 19, [3, 0])]
+_NUM_ROWS, _NUM_BLOCKS = 25, 42
+
+
+def check_close(got: Tensor, expected: Tensor) -> None:
+    """Row by row, within what rounding explains. Integers must be equal."""
+    tolerance = max(1e-3, 5 * torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0
+    got, expected = (each.reshape(len(each), -1).double().nan_to_num(1e30, 1e30, -1e30) for each in (got, expected))
+    error = float(((got - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-30)).max())
+    if error > tolerance:
+        raise ArithmeticError(f"a row is off by {error:.2g} of its size")
+
+
+@torch.inference_mode()
+def check_kernels(backend: Backend, architectures: Sequence[Architecture]) -> Backend:
+    """The backend without the kernels that fail."""
+    if not isinstance(backend.kernels, Triton):
+        return backend
+    failed = set()
+    for operation in sorted(backend.kernels.operations):
+        try:
+            for architecture in architectures:
+                tried, references = (
+                    TRIALS[operation](Trial(architecture, backend, Triton(frozenset(operations))))
+                    for operations in ([operation], [])
+                )
+                for got, expected in zip(tried, references, strict=True):
+                    check_close(got, expected)
+        except Exception as error:  # a mismatch, or any of the ways in which compiling and launching fail
+            failed.add(operation)
+            log.error(
+                "The Triton kernel %r failed its check on %s (%s). TORCH RUNS IN ITS PLACE%s, which is slower. "
+                "Triton needs a C compiler and a cache folder to write to. If it has both, please report this.",
+                operation,
+                backend.device_name,
+                brief(error),
+                ", without CUDA graphs" * (operation in _WAIT_ON_THE_HOST),
+            )
+    new_recorder = None if failed & _WAIT_ON_THE_HOST else backend.new_recorder
+    return replace(backend, kernels=Triton(backend.kernels.operations - failed), new_recorder=new_recorder)
+
+
+class Trial:
+    """Each method runs one operation, on inputs that are the same in every trial."""
+
+    def __init__(self, architecture: Architecture, backend: Backend, kernels: Triton) -> None:
+        self._model, self._backend, self._kernels = architecture, backend, kernels
+        self._generator = torch.Generator(backend.device).manual_seed(0)
+
+    def attention(self) -> Iterator[Tensor]:
+        qkv, cache, layout = self._batch()
+        for window in dict.fromkeys(self._model.windows):
+            yield attend(qkv, cache, layout, window, self._kernels)
+        yield attend(qkv, cache, layout, 135, self._kernels, sees_ahead=True, is_anchored=True)
+
+    def rotary(self) -> Iterator[Tensor]:
+        (qkv, cache, layout), size = self._batch(), self._model.head_dim
+        turns = self._random(_NUM_ROWS, size // 2)
+        norms = (self._random(size), self._random(size)) if self._model.has_qk_norm else None
+        rotate_and_store(qkv, cache, layout, (turns.cos(), turns.sin()), norms, self._model.eps, self._kernels)
+        yield from (qkv, cache.keys.mT.flatten(0, 2), cache.values.flatten(0, 2))
+
+    def norm(self) -> Iterator[Tensor]:
+        size = self._model.hidden_size
+        yield rms_norm(self._random(3, size), self._random(size), self._model.eps, self._kernels)
+
+    def gate(self) -> Iterator[Tensor]:
+        weights = [self._matrix(self._model.intermediate_size, 16) for _ in range(2)]
+        yield linear(weights, None, self._kernels, gated=True)(self._random(3, 16))
+
+    def experts(self) -> Iterator[Tensor]:
+        if experts := self._model.experts:
+            hidden, size = self._model.hidden_size, experts.intermediate_size
+            shapes = [(size, hidden), (size, hidden), (hidden, size)]
+            weights = ([self._matrix(*shape) for shape in shapes] for _ in range(experts.count))
+            mlps = expert_mlps(weights, experts.count, self._kernels)
+            for num_rows in (2, 17 * experts.count // experts.per_token):  # for the small tiles and the large
+                chosen = self._random(num_rows, experts.count).topk(experts.per_token).indices
+                yield mlps(self._random(num_rows, hidden), chosen).flatten(0, 1)
+
+    def pick(self) -> Iterator[Tensor]:
+        seeds, positions = [None, 0, -1, 2**63 - 1, 7, None], range(6)
+        for dtype in dict.fromkeys([self._backend.dtype, torch.float32]):  # raw logits, and processed ones
+            logits = self._random(6, self._model.vocab_size).to(dtype)
+            logits[5, -1] = torch.nan
+            picks, confidences = pick(logits, seeds, positions, self._kernels)
+            yield from (torch.tensor(picks), torch.tensor(confidences))
+            yield accept(logits, seeds, positions, [[picks[0], picks[1] + 1, picks[2]], [picks[4]]], self._kernels)
+
+    def _batch(self) -> tuple[Tensor, LayerCache, Layout]:
+        model, backend = self._model, self._backend
+        cache = LayerCache(
+            _NUM_BLOCKS, model.num_kv_heads, model.head_dim, backend.dtype, backend.device, self._kernels
+        )
+        for part in (cache.keys, cache.values):
+            part.copy_(self._random(*part.shape))
+        qkv = self._random(_NUM_ROWS, (model.num_heads + 2 * model.num_kv_heads) * model.head_dim)
+        return qkv, cache, lay_out(_SPANS, backend.device, self._kernels)
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=self._backend.dtype, device=self._backend.device)
+
+    def _matrix(self, outputs: int, inputs: int) -> Tensor:
+        return self._random(outputs, inputs).mul_(inputs**-0.5)
+
+
+TRIALS: dict[str, Callable[[Trial], Iterator[Tensor]]] = {name: getattr(Trial, name) for name in Triton().operations}

@@ -1,0 +1,148 @@
+"""Graphs of a pass, one for each of a few row counts. Any batch up to the largest is padded to the next, and replayed.
+
+The padding is one more sequence, whose blocks are all the cache's scratch block. So no kernel knows of it.
+"""
+
+import bisect
+import functools
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from draftline.errors import brief
+from draftline.runtime.checks import check_close
+from draftline.runtime.kv_cache import KvCache, blocks_for
+from draftline.runtime.recording import Recorder, Replay
+from draftline_kernels.paging import Layout, Span
+from draftline_kernels.tiling import TILE_ROWS, TiledLayout, count_tiles, describe, lay_out
+from draftline_kernels.transfer import stage
+
+log = logging.getLogger(__name__)
+
+Body = Callable[..., list[Tensor]]  # given a layout and the inputs. They and the outputs are all [rows, ...]
+
+_ROWS_PER_SEQUENCE = 33  # the last token and the deepest draft
+_MAX_ROWS = 8192  # far past where Python's share of a pass matters
+_MAX_DESCRIBED = 1 << 20  # nearly all for the batch's blocks: 16 million tokens of context
+
+
+def graph_sizes(max_sequences: int) -> list[int]:
+    """Few while rows are nearly free, and ever closer, for their size, as padding begins to cost."""
+    sizes = [1]
+    while (size := sizes[-1]) < min(max_sequences * _ROWS_PER_SEQUENCE, _MAX_ROWS):
+        power = 1 << size.bit_length() - 1
+        sizes.append(size + (size if size < 16 else max(16, min(power // 4, 128), power // 8)))
+    return sizes
+
+
+class Graphs:
+    def __init__(self, body: Body, examples: list[Tensor], cache: KvCache, max_sequences: int) -> None:
+        self.sizes = graph_sizes(max_sequences)
+        self._body = body
+        self._cache = cache
+        self._max_sequences = max_sequences
+        self._described = torch.zeros(_MAX_DESCRIBED, dtype=torch.int32, device=cache.backend.device)
+        self._inputs = [example.clone() for example in examples]
+        self._outputs: list[Tensor] = []
+        self._layouts = {size: TiledLayout(self._described, size, self._max_tiles(size)) for size in self.sizes}
+        self._replays: dict[int, Replay] = {}
+
+    def record(self, recorder: Recorder) -> None:
+        for size in reversed(self.sizes):
+            self._load(size, [], [], 0)
+            if not self._outputs:
+                self._outputs = [torch.empty_like(each) for each in self._body(self._layouts[size], *self._inputs)]
+            self._replays[size] = recorder.record(functools.partial(self._run, size))
+
+    def replay(
+        self, spans: Sequence[Span], inputs: Sequence[Tensor], widening: int = 0
+    ) -> tuple[Layout, list[Tensor]] | None:
+        """None if no graph holds the batch. What it returns is padded, and lasts until the next replay."""
+        index = bisect.bisect_left(self.sizes, len(inputs[0]))
+        if index == len(self.sizes) or not self._load(size := self.sizes[index], spans, inputs, widening):
+            return None
+        self._replays[size]()
+        return self._layouts[size], [output[:size] for output in self._outputs]
+
+    def check(self, examples: list[Tensor]) -> None:
+        """Replays each graph on another batch than it was recorded with, and compares with the pass itself."""
+        backend = self._cache.backend
+        for fewer, size in zip([0, *self.sizes], self.sizes, strict=False):
+            spans = self._made_up_spans(num_rows := fewer + 1)
+            inputs = [example[-num_rows:] for example in examples]
+            replayed = self.replay(spans, inputs, widening=1)
+            assert replayed, f"the graph of {size} rows refused a batch"
+            layout = lay_out(replayed[0].spans, backend.device, backend.kernels, widening=1)
+            expected = self._body(layout, *(each[:size] for each in self._inputs))
+            num_real = sum(span.num_rows for span in spans if span.blocks[0] != self._cache.scratch_block)
+            for got, wanted in zip(replayed[1], expected, strict=True):
+                check_close(got[:num_real], wanted[:num_real])
+
+    def _made_up_spans(self, num_rows: int) -> list[Span]:
+        """Two sequences with some context, as far as the cache has blocks for them. The rest is padding."""
+        spans, free = [], list(range(self._cache.num_blocks))
+        for start, wanted in [(5, min(num_rows, 3)), (150, min(num_rows - 3, 40))][: self._max_sequences]:
+            if wanted > 0 and (count := blocks_for(start + wanted)) <= len(free):
+                spans.append(Span(start, wanted, [free.pop() for _ in range(count)]))
+                self._cache.make_up(spans[-1].blocks)
+        return self._padded(spans, num_rows)
+
+    def _run(self, size: int) -> None:
+        outputs = self._body(self._layouts[size], *(each[:size] for each in self._inputs))
+        for kept, output in zip(self._outputs, outputs, strict=True):
+            kept[:size] = output
+
+    def _load(self, size: int, spans: Sequence[Span], inputs: Sequence[Tensor], widening: int) -> bool:
+        spans, layout = self._padded(spans, size), self._layouts[size]
+        if count_tiles(spans) > self._max_tiles(size):
+            return False
+        if len(described := describe(spans, self._max_tiles(size), widening)) > _MAX_DESCRIBED:
+            return False
+        layout.spans, layout.widening = spans, widening
+        staged = stage(described, self._described.device, torch.int32)
+        self._described[: len(described)].copy_(staged, non_blocking=True)
+        for kept, given in zip(self._inputs, inputs, strict=False):
+            kept[: len(given)] = given
+            if len(given) < size:  # all alike, so that the padding wakes few experts
+                kept[len(given) : size].zero_()
+        return True
+
+    def _padded(self, spans: Sequence[Span], size: int) -> list[Span]:
+        missing = size - sum(span.num_rows for span in spans)
+        return [*spans, Span(0, missing, [self._cache.scratch_block] * blocks_for(missing))] if missing else [*spans]
+
+    def _max_tiles(self, size: int) -> int:
+        return min(size, self._max_sequences + 2 + size // TILE_ROWS)
+
+
+@torch.inference_mode()
+def capture(
+    name: str, body: Body, cache: KvCache, max_sequences: int, vocab_size: int = 0, width: int = 0
+) -> Graphs | None:
+    """The inputs are token ids if there is a `vocab_size`, and then vectors if there is a `width`.
+
+    The cache must be empty. None if the backend has no graphs, or they don't work.
+    """
+    backend = cache.backend
+    if backend.new_recorder is None:
+        return None
+    num_rows = graph_sizes(max_sequences)[-1]
+    try:
+        backend.activate()
+        examples = [torch.randint(vocab_size, (num_rows,), device=backend.device)] if vocab_size else []
+        examples += [torch.randn(num_rows, width, dtype=backend.dtype, device=backend.device)] if width else []
+        graphs = Graphs(body, examples, cache, max_sequences)
+        log.info("Capturing %d graphs of %s, for up to %d rows", len(graphs.sizes), name, num_rows)
+        graphs.record(backend.new_recorder())
+        graphs.check(examples)
+    except Exception as error:  # a mismatch, too little memory, or whatever a capture didn't allow
+        log.error(
+            "The CUDA graphs of %s failed their check (%s). It runs WITHOUT GRAPHS, several times slower. "
+            "If memory ran out, lower --kv-cache-tokens or --max-num-seqs. Otherwise, please report this.",
+            name,
+            brief(error),
+        )
+        return None
+    return graphs

@@ -1,0 +1,25 @@
+"""Log probabilities stay on the device until the step's one copy takes them along."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from draftline_proto.v1.common_pb2 import Logprobs
+
+
+def score(
+    logits: Tensor,  # [rows, vocab], unprocessed
+    token_ids: Tensor,  # [rows]
+    num_top: int,
+) -> list[Tensor]:
+    scores = logits.to(torch.promote_types(logits.dtype, torch.float32)).log_softmax(dim=1)
+    top, top_ids = scores.topk(min(num_top, scores.shape[1]), dim=1)
+    return [scores.gather(1, token_ids[:, None])[:, 0], top_ids, top]
+
+
+def take_logprobs(downloaded: Iterator[Any]) -> list[Logprobs]:
+    """Takes what one call of `score` gave."""
+    rows = zip(next(downloaded), next(downloaded), next(downloaded), strict=True)
+    return [Logprobs(logprob=own, top_token_ids=ids, top_logprobs=values) for own, ids, values in rows]

@@ -1,0 +1,72 @@
+"""Compiles the kernels for GPUs that aren't there, just as their launches at the shapes of real models ask.
+
+python -m tests.gpu.compile CAPABILITY MODEL... prints a line of JSON for each kernel.
+"""
+
+import json
+import sys
+
+from tests.gpu.__main__ import prepare
+
+SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
+EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}  # of its 128
+MODELS = {  # type, dtype, sizes, and the rest of the config
+    "qwen3-8b": ("qwen3", "bfloat16", (4096, 12288, 32, 8, 128, 151936), {}),
+    "qwen3-30b-a3b": ("qwen3_moe", "bfloat16", (2048, 6144, 32, 4, 128, 151936), EXPERTS),
+    "qwen3-30b-a3b-float32": ("qwen3_moe", "float32", (2048, 6144, 32, 4, 128, 151936), EXPERTS),
+    "qwen2.5-7b-float16": ("qwen2", "float16", (3584, 18944, 28, 4, 128, 152064), {}),
+    "mistral-7b": ("mistral", "bfloat16", (4096, 14336, 32, 8, 128, 32000), {"sliding_window": 4096}),
+    "smollm2-1.7b": ("llama", "bfloat16", (2048, 8192, 32, 32, 64, 49152), {}),
+    "smollm2-135m": ("llama", "bfloat16", (576, 1536, 9, 3, 64, 49152), {}),
+    "wide-heads": ("llama", "bfloat16", (4096, 8192, 16, 2, 256, 32001), {}),
+}
+
+
+def main(capability, *names):
+    folder = prepare(is_rehearsal=False)
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from draftline.checkpoint import Checkpoint
+    from draftline.runtime.architecture import read_architecture
+    from draftline.runtime.backend import Backend
+    from draftline.runtime.checks import TRIALS, Trial
+    from draftline_kernels.choice import Triton
+
+    class AbsentGpu:
+        def get_current_target(self):
+            return GPUTarget("cuda", int(capability), 32)
+
+        def get_current_device(self):
+            return 0
+
+        def get_current_stream(self, device):
+            return 0
+
+    def only_compile(function, *args, run=triton.JITFunction.run, **options):
+        kernel = run(function, *args, **options | {"warmup": True})
+        if kernel.hash not in seen:
+            seen.add(kernel.hash)
+            ptx = kernel.asm["ptx"]
+            facts = {"model": name, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
+            facts |= {"has_tensor_cores": "mma" in ptx, "has_rough_log": "lg2.approx" in ptx}
+            print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"])}))
+
+    seen = set()
+    triton.runtime.driver.set_active(AbsentGpu())
+    triton.JITFunction.run = only_compile
+    Trial._random = lambda trial, *shape: torch.empty(shape, dtype=backend.dtype)  # quicker, and nothing reads them
+    for name in names:
+        kind, dtype, sizes, rest = MODELS[name]
+        (folder / "config.json").write_text(
+            json.dumps({"model_type": kind, **dict(zip(SIZES, sizes, strict=True)), **rest})
+        )
+        architecture = read_architecture(Checkpoint.find(str(folder), is_dummy=True))
+        backend = Backend(torch.device("cpu"), getattr(torch, dtype), Triton(), 1)
+        for trial in TRIALS.values():
+            list(trial(Trial(architecture, backend, Triton())))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

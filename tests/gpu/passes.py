@@ -1,0 +1,182 @@
+"""Tiny models, with kernels and graphs in float32, against the ragged pass of the CPU in float64."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from draftline.drafter.attached.formats import read_attached, read_mtp
+from draftline.drafter.attached.loading import load_with_drafters
+from draftline.drafter.draft_model import DraftModel
+from draftline.packed import Entry, pack_batch, split
+from draftline.runtime.loading import LoadOptions, load_model
+from draftline.verifier.torch_engine import TorchEngine
+from draftline_proto.v1.common_pb2 import Sampling
+from draftline_proto.v1.verifier_pb2 import VerifyRequest
+from draftline_proto.v1.worker_pb2 import SequenceStart
+
+VOCAB = 48
+LAYERS = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "max_position_embeddings": 4096,
+}
+DENSE = LAYERS | {"model_type": "qwen3", "num_hidden_layers": 2}
+SPARSE = LAYERS | {
+    "model_type": "glm4_moe",
+    "first_k_dense_replace": 0,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "moe_intermediate_size": 16,
+    "num_nextn_predict_layers": 1,
+}
+DFLASH = LAYERS | {
+    "model_type": "qwen3",
+    "architectures": ["DFlashDraftModel"],
+    "block_size": 3,
+    "num_target_layers": 2,
+    "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 1]},
+}
+EAGLE3 = LAYERS | {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLMEagle3"],
+    "draft_vocab_size": 40,
+    "eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]},
+    "layer_types": ["sliding_attention"],
+    "sliding_window": 3,
+}
+
+PROMPTS = [[5, 9, 4, 4], [7, 30, 2]]
+EVERYTHING = Sampling(
+    temperature=0.8,
+    top_p=0.9,
+    min_p=0.01,
+    seed=7,
+    logit_bias={3: 1.0},
+    repetition_penalty=1.2,
+    frequency_penalty=0.3,
+    min_tokens=3,
+    logprobs=2,
+    prompt_logprobs=1,
+)
+
+
+def options(device):
+    return LoadOptions(device=device, dtype="float32", max_num_seqs=2, kv_cache_tokens=8192)
+
+
+class Lane:
+    """Two sequences, one greedy and one with every sampling option."""
+
+    def __init__(self, engine, prompts=PROMPTS):
+        self.engine, self.texts, self.responses = engine, [list(prompt) for prompt in prompts], []
+        self._starts = [
+            SequenceStart(sequence_id=id_, sampling=sampling, num_prompt_tokens=len(prompt), stop_token_ids=[2])
+            for id_, (prompt, sampling) in enumerate(zip(prompts, [Sampling(), EVERYTHING], strict=True))
+        ]
+
+    def entries(self):
+        return [Entry(id_, 0, list(text), self._starts[id_]) for id_, text in enumerate(self.texts)]
+
+    def step(self, drafts=((), ())):
+        request = VerifyRequest(
+            batch=pack_batch(self.entries()),
+            max_rows=[4096] * 2,
+            depths=map(len, drafts),
+            draft_token_ids=[token for draft in drafts for token in draft],
+        )
+        self.responses.append(response := self.engine.verify(request))
+        assert not response.failures, response.failures
+        for text, emitted in zip(self.texts, split(response.token_ids, response.num_emitted), strict=True):
+            text += emitted
+        return response
+
+
+def speculate(rig, device, config, drafter):
+    """The lane, and all that was drafted. `drafter` is an attached one's config, or "mtp", or "itself"."""
+    target = rig.checkpoint(config)
+    attached = [read_attached(target, rig.checkpoint(drafter))] if isinstance(drafter, dict) else []
+    attached += [read_mtp(target)] if drafter == "mtp" else []
+    loaded, taps, families = load_with_drafters(target, attached, options(device), 0.1)
+    family = families[0] if families else DraftModel(load_model(target, options(device), 0.1), VOCAB)
+    lane, drafts = Lane(TorchEngine(loaded, taps)), []
+    assert bool(lane.engine.graph_rows) == (device != "cpu")
+    lane.step()
+    for depths in [[2, 1], [0, 2]] * (1 if rig.is_rehearsal else 10):
+        drafts += family.propose(lane.entries(), depths, None)
+        assert [len(draft.token_ids) for draft in drafts[-2:]] == depths
+        with rig.waits() as waits:
+            lane.step([draft.token_ids for draft in drafts[-2:]])
+        assert device == "cpu" or len(waits) == 1, f"A step must wait for the device once, and not at {waits}."
+    return lane, drafts
+
+
+def compare(rig, config, drafter):
+    def numbers(lane, drafts):
+        scores = [each for response in lane.responses for each in response.logprobs]
+        scores += lane.responses[0].prompt_logprobs[1].logprobs
+        return [each.logprob for each in scores] + [each for draft in drafts for each in draft.confidences]
+
+    got, expected = (speculate(rig, device, config, drafter) for device in ("cuda", "cpu"))
+    assert got[0].texts == expected[0].texts
+    assert [draft.token_ids for draft in got[1]] == [draft.token_ids for draft in expected[1]]
+    torch.testing.assert_close(numbers(*got), numbers(*expected), atol=1e-3, rtol=0)
+    return got[0]
+
+
+def check_a_model_that_drafts_for_itself(rig):
+    lane = compare(rig, DENSE, "itself")
+    assert [each.num_emitted for each in lane.responses[1:3]] == [[3, 2], [1, 3]]
+
+
+def check_a_mixture_of_experts_with_mtp(rig):
+    compare(rig, SPARSE, "mtp")
+
+
+def check_eagle3(rig):
+    compare(rig, DENSE, EAGLE3)
+
+
+def check_dflash(rig):
+    compare(rig, DENSE, DFLASH)
+
+
+@contextlib.contextmanager
+def little_memory(rig, model):
+    """Room for a pass of a few hundred rows of a wide model, or in a rehearsal, for four rows."""
+    if rig.is_rehearsal:
+
+        def forward(token_ids, *rest, real=model.forward):
+            if len(token_ids) > 4:
+                raise torch.OutOfMemoryError
+            return real(token_ids, *rest)
+
+        with mock.patch.object(model, "forward", forward):
+            yield
+        return
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 3e8) / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def check_running_out_of_memory_leaves_the_text_alone(rig):
+    width, length = (48, 5) if rig.is_rehearsal else (1 << 16, 3000)  # the whole step would take 4.7 GB
+    target = rig.checkpoint(DENSE | {"intermediate_size": width})
+    prompts = torch.randint(VOCAB, (2, length)).tolist()
+    models = [load_model(target, options("cuda"), 0.1) for _ in range(2)]
+    cramped, roomy = (Lane(TorchEngine(loaded), prompts) for loaded in models)
+    with little_memory(rig, models[0].model):
+        assert sum(cramped.step().num_computed) < 2 * length
+        while min(map(len, cramped.texts)) <= length:
+            cramped.step()
+    roomy.step()
+    assert [text[: length + 1] for text in cramped.texts] == roomy.texts
