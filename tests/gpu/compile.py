@@ -1,13 +1,15 @@
 """Compiles the kernels for GPUs that aren't there, just as their launches at the shapes of real models ask.
 
-python -m tests.gpu.compile CAPABILITY MODEL... prints a line of JSON for each kernel.
+python -m tests.gpu.compile MODEL... prints a line of JSON for each kernel and GPU.
 """
 
+import itertools
 import json
 import sys
 
 from tests.gpu.__main__ import prepare
 
+MAX_SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # of one program, by compute capability
 SIZES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim", "vocab_size")
 EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768}  # of its 128
 MODELS = {  # type, dtype, sizes, and the rest of the config
@@ -22,7 +24,7 @@ MODELS = {  # type, dtype, sizes, and the rest of the config
 }
 
 
-def main(capability, *names):
+def main(*names):
     folder = prepare(is_rehearsal=False)
     import torch
     import triton
@@ -35,11 +37,14 @@ def main(capability, *names):
     from draftline_kernels.choice import Triton
 
     class AbsentGpu:
+        def __init__(self, capability):
+            self.capability = capability
+
         def get_current_target(self):
-            return GPUTarget("cuda", int(capability), 32)
+            return GPUTarget("cuda", self.capability, 32)
 
         def get_current_device(self):
-            return 0
+            return self.capability  # Triton keeps what it has compiled by device
 
         def get_current_stream(self, device):
             return 0
@@ -49,15 +54,16 @@ def main(capability, *names):
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             ptx = kernel.asm["ptx"]
-            facts = {"model": name, "kernel": kernel.name, "shared_bytes": kernel.metadata.shared}
+            facts = {"model": name, "capability": capability, "kernel": kernel.name}
+            facts |= {"shared_bytes": kernel.metadata.shared}
             facts |= {"has_tensor_cores": "mma" in ptx, "has_rough_log": "lg2.approx" in ptx}
             print(json.dumps(facts | {"cubin_bytes": len(kernel.asm["cubin"])}))
 
     seen = set()
-    triton.runtime.driver.set_active(AbsentGpu())
     triton.JITFunction.run = only_compile
     Trial._random = lambda trial, *shape: torch.empty(shape, dtype=backend.dtype)  # quicker, and nothing reads them
-    for name in names:
+    for name, capability in itertools.product(names, MAX_SHARED_BYTES):
+        triton.runtime.driver.set_active(AbsentGpu(capability))
         kind, dtype, sizes, rest = MODELS[name]
         (folder / "config.json").write_text(
             json.dumps({"model_type": kind, **dict(zip(SIZES, sizes, strict=True)), **rest})

@@ -76,23 +76,26 @@ class Tape:
         return replay
 
 
+def as_step(kernel):
+    """Neither a tape nor `Waits` looks into it."""
+
+    @functools.wraps(kernel)
+    def step(*args, **kwargs):
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            return _note(kernel, args, kwargs)
+
+    return step
+
+
 @contextlib.contextmanager
 def kernels_as_steps(is_interpreted):
-    """Makes each kernel one step, which nothing looks into. Without Triton, two references play that part."""
+    """Makes each kernel one step. Without Triton, two references play that part."""
     if is_interpreted:
         from triton.runtime.interpreter import InterpretedFunction
 
         kernels = [(InterpretedFunction, "run")]
     else:
         kernels = [(attention, "attend"), (SeparateMlps, "__call__")]
-
-    def as_step(kernel):
-        @functools.wraps(kernel)
-        def step(*args, **kwargs):
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
-                return _note(kernel, args, kwargs)
-
-        return step
 
     with contextlib.ExitStack() as patches:
         for owner, name in kernels:

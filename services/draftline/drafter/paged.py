@@ -4,10 +4,9 @@ import logging
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
-
 from draftline.drafter.family import MAX_SEQUENCES, Draft
 from draftline.packed import Entry
+from draftline.runtime.backend import recover_memory
 from draftline.runtime.kv_cache import CachedSequence, KvCache
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
 
@@ -56,7 +55,9 @@ class PagedDrafter(ABC):
             self._cache.backend.activate()
             try:
                 self._draft(running, stop_rule)
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not recover_memory(error):
+                    raise
                 log.warning("%s ran out of device memory, so its drafts end early.", self._spec.name)
                 self.max_catch_up_rows = max(self.max_catch_up_rows // 2, _MIN_CATCH_UP_ROWS)
             self._cache.backend.wait()  # catching up fetches nothing, and its time would count as the next call's

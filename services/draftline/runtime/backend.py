@@ -17,6 +17,8 @@ from draftline_kernels.choice import OPERATIONS, Kernels, Triton, in_triton
 
 log = logging.getLogger(__name__)
 
+_SIGNS_OF_NO_MEMORY = ("CUDA error: out of memory", "[CUDA]: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -62,6 +64,17 @@ class Backend:
         """For all that is queued on the device."""
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+
+def recover_memory(error: RuntimeError) -> bool:
+    """Whether the error says that the device is full. If so, torch gives back what it holds in reserve.
+
+    The driver, Triton and cuBLAS allocate for themselves when a kernel first runs, and each has its own words.
+    """
+    is_full = isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+    if is_full:
+        torch.cuda.empty_cache()
+    return is_full
 
 
 def choose_backend(device_name: str, dtype_name: str, stored_dtype: torch.dtype) -> Backend:

@@ -12,7 +12,7 @@ from draftline import __version__
 from draftline.checkpoint import Checkpoint
 from draftline.errors import DraftlineError
 from draftline.runtime.architecture import Architecture, Shapes, read_architecture
-from draftline.runtime.backend import Backend, choose_backend
+from draftline.runtime.backend import Backend, choose_backend, recover_memory
 from draftline.runtime.checks import check_kernels
 from draftline.runtime.kv_cache import KvCache, bytes_per_token
 from draftline.runtime.model import Model
@@ -64,7 +64,9 @@ def refusing_overflow(name: str) -> Iterator[None]:
     """What was free a moment ago may be gone: other processes can share the device."""
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not recover_memory(error):
+            raise
         raise DraftlineError(
             f"The device ran out of memory while {name!r} was loading. "
             "Lower --kv-cache-tokens, or use a smaller model or a device that nothing else uses.",

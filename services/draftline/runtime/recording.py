@@ -1,5 +1,6 @@
 """Records the kernels that a function launches, so that they can run again without Python."""
 
+import gc
 from collections.abc import Callable
 from typing import Protocol
 
@@ -17,6 +18,7 @@ class CudaRecorder:
     """Its graphs share one pool of memory, so they must run in turn, and the largest should come first."""
 
     def __init__(self) -> None:
+        gc.collect()  # freeing an older graph in the middle of a capture would spoil it
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-import torch
-
 from draftline.errors import DraftlineError
 from draftline.packed import Entry, check_one_each, split, unpack_batch
+from draftline.runtime.backend import recover_memory
 from draftline.runtime.kv_cache import CachedSequence
 from draftline.runtime.loading import LoadedModel, mark_eager
 from draftline.runtime.model import Tap
@@ -148,7 +147,9 @@ class TorchEngine:
         """False if the device runs out of memory. No sequence has changed then."""
         try:
             picks, logprobs = self._run(works)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not recover_memory(error):
+                raise
             return False
         end = 0
         for work in works:
