@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the hub, and reads all of them but the weights."""
 
+import glob
 import hashlib
 import json
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from draftline.errors import DraftlineError, brief
 
 _MIN_CONTEXT = 8
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "mask_embedding.pt"]
-_WEIGHT_FILES = ["model*.safetensors"]
+_WEIGHTS = "model.safetensors"
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json"]
 _PICKLED_WEIGHTS = "pytorch_model.bin"
 _CONFIG_CLASSES = {"mimo": "qwen2"}  # transformers has none of that name
@@ -53,7 +54,8 @@ class Checkpoint:
 
     def _fingerprint(self) -> str:
         digest = hashlib.sha256((self.folder / "config.json").read_bytes())
-        for path in sorted(self.folder.glob(_WEIGHT_FILES[0])) or [self.folder / _PICKLED_WEIGHTS]:
+        paths = {*self.folder.glob("model*.safetensors"), *self._shards()}
+        for path in sorted(paths) or [self.folder / _PICKLED_WEIGHTS]:
             if path.is_file():
                 size = path.stat().st_size
                 with path.open("rb") as file:
@@ -85,8 +87,19 @@ class Checkpoint:
                 f"Model {self.name!r} has the model_type {named!r}, which transformers doesn't know. "
                 "Use another model: code that comes with a checkpoint is never run."
             )
+        return self.build_config(kind, settings)
+
+    def build_config(self, kind: str, settings: dict[str, Any]) -> Any:
+        from transformers import CONFIG_MAPPING
+
+        settings = settings | {"model_type": kind}
         try:
-            return CONFIG_MAPPING[kind].from_dict(settings | {"model_type": kind})
+            if kind == "llama" and all(settings.get(key) for key in ("head_dim", "hidden_size", "num_attention_heads")):
+                # transformers wants the heads to divide the width, even where head_dim makes that needless.
+                config = CONFIG_MAPPING[kind].from_dict(settings | {"hidden_size": settings["num_attention_heads"]})
+                config.hidden_size = settings["hidden_size"]
+                return config
+            return CONFIG_MAPPING[kind].from_dict(settings)
         except Exception as error:  # its validators raise many kinds
             raise self.broken("config.json", error) from error
 
@@ -126,14 +139,9 @@ class Checkpoint:
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be."""
-        if self.hub_commit:
-            _download(self.name, self.hub_commit, _WEIGHT_FILES)
-        paths = [self.folder / "model.safetensors"]
-        if not paths[0].exists() and (self.folder / _INDEX).exists():
-            shards = self.read_json(_INDEX).get("weight_map")
-            if not shards or not isinstance(shards, dict):
-                raise self.broken(_INDEX, ValueError("it has no weight_map"))
-            paths = sorted({self.folder / Path(str(name)).name for name in shards.values()})
+        if self.hub_commit and not all(path.is_file() for path in self._weight_paths()):
+            self._fetch([_WEIGHTS, *(path.name for path in self._shards())])
+        paths = self._weight_paths()
         for path in paths:
             if not path.is_file():
                 raise DraftlineError(
@@ -142,18 +150,35 @@ class Checkpoint:
                 )
         return paths
 
+    def _weight_paths(self) -> list[Path]:
+        single, shards = self.folder / _WEIGHTS, self._shards()
+        if single in shards or (shards and not single.exists()):  # else an index is left over from before a merge
+            return shards
+        if (self.folder / _INDEX).exists() and not single.exists():
+            raise self.broken(_INDEX, ValueError("it has no weight_map"))
+        return [single]
+
+    def _shards(self) -> list[Path]:
+        """They may have any name: GLM-4.6 has an mtp.safetensors."""
+        files = self.read_json(_INDEX).get("weight_map")
+        names = set(map(str, files.values())) if isinstance(files, dict) else set()
+        return sorted({self.folder / Path(name).name for name in names})
+
+    def _fetch(self, file_names: list[str]) -> None:
+        _download(self.name, self.hub_commit, [glob.escape(name) for name in file_names], shows_progress=True)
+
     def pickled_weights(self) -> Path | None:
         """For drafters that were published without safetensors. Downloads the file if need be."""
-        if self.hub_commit:
-            _download(self.name, self.hub_commit, [_PICKLED_WEIGHTS])
         path = self.folder / _PICKLED_WEIGHTS
+        if self.hub_commit and not path.is_file():
+            self._fetch([path.name])
         return path if path.is_file() else None
 
     def broken(self, part: str, error: Exception) -> DraftlineError:
         return DraftlineError(f"Can't read {part} of {self.name!r}: {brief(error)}. Repair or download it again.")
 
 
-def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _download(name: str, revision: str | None, patterns: list[str], shows_progress: bool = False) -> Path:
     from huggingface_hub import errors, snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]  # documented there
     from tqdm import tqdm
@@ -163,13 +188,7 @@ def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
         return Path(str(files))
 
     try:
-        if patterns is _WEIGHT_FILES:
-            try:
-                folder = fetch(local_files_only=True)
-                if any(folder.glob(patterns[0])):
-                    return folder
-            except errors.LocalEntryNotFoundError:
-                pass
+        if shows_progress:
             return fetch(tqdm_class=tqdm)
         with disable_progress_bars():
             return fetch()
