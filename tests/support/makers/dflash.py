@@ -1,3 +1,4 @@
+import copy
 import random
 
 import torch
@@ -5,7 +6,8 @@ from transformers import AutoConfig
 
 from tests.support.makers import packages
 from tests.support.makers.common import LAYERS, Drafter, cross_entropy
-from tests.support.models import randomise
+from tests.support.makers.mtp import edit_config, edit_tensors
+from tests.support.models import VOCAB_SIZE, randomise
 
 
 class ZLab(Drafter):
@@ -36,6 +38,34 @@ class ZLab(Drafter):
         num_slots = self.model.block_size - 1
         length = random.Random(int(batch.sum())).randint(4, batch.shape[1] - num_slots)
         return cross_entropy(self._block(batch[:, :length]), batch[:, length : length + num_slots])
+
+
+class OwnVocabulary(ZLab):
+    """Brings an embedding, and a head for the tokens `ids`. z-lab's code is given them as the target's."""
+
+    def __init__(self, folder, target, ids=None):
+        super().__init__(folder, target)
+        self._ids, self.verifier = ids, copy.deepcopy(self.verifier)
+        self._target_states = Drafter(folder, target, torch.float64).states
+        randomise(torch.nn.ModuleList([self.verifier.model.embed_tokens, self.verifier.lm_head]))
+
+    def states(self, tokens):
+        return self._target_states(tokens)
+
+    def draft_logits(self, tokens, draft):
+        logits = super().draft_logits(tokens, draft)
+        is_kept = self._ids is None or torch.isin(torch.arange(VOCAB_SIZE), self._ids)
+        return logits.where(torch.as_tensor(is_kept), -torch.inf)
+
+    def save(self):
+        super().save()
+        ids, head = self._ids, self.verifier.lm_head.weight.data
+        own = {"embed_tokens.weight": self.verifier.model.embed_tokens.weight.data, "lm_head.weight": head.clone()}
+        if ids is not None:
+            own |= {"lm_head.weight": head[ids], "d2t": ids - torch.arange(len(ids))}
+            edit_config(self.spec, draft_vocab_size=len(ids))
+        edit_tensors(self.spec, lambda tensors: tensors | own)
+        return self
 
 
 class Speculators(Drafter):

@@ -37,10 +37,23 @@ class Speculators(_Eagle3):
         return [self.by_target_id(logits) for logits in steps]
 
 
+class Flattened(Speculators):
+    """The layers that only speculators can build, saved with a flat config such as the other makers write."""
+
+    def __init__(self, folder, target, config, **options):
+        super().__init__(folder, target, **options)
+        self._config = LAYERS | {"model_type": "llama", "draft_vocab_size": len(KEPT_IDS)} | config
+
+    def save(self):
+        super().save()
+        Path(self.spec, "config.json").write_text(json.dumps(self._config))
+        return self
+
+
 class SpecForge(_Eagle3):
-    def __init__(self, folder, target, **layers):
+    def __init__(self, folder, target, kind="llama", **layers):
         super().__init__(folder, target, torch.float32)  # its masks overflow in float64
-        config = AutoConfig.for_model("llama", draft_vocab_size=len(KEPT_IDS), **LAYERS | layers)
+        config = AutoConfig.for_model(kind, draft_vocab_size=len(KEPT_IDS), pretraining_tp=1, **LAYERS | layers)
         package = packages.load("specforge.modeling.draft.llama3_eagle")
         self.model = randomise(package.LlamaForCausalLMEagle3(config)).eval()
         self.reduce_vocabulary()
@@ -58,6 +71,15 @@ class SpecForge(_Eagle3):
             hidden = model.backbone(embedded, hidden, cache, mask, torch.arange(ids.shape[1])[None])
             steps.append(self.by_target_id(model.compute_logits(hidden)))
         return steps
+
+
+class LaterSpecForge(SpecForge):
+    """After 0.2.0, SpecForge feeds the normed state back under norm_output. This wires its model in that way."""
+
+    def __init__(self, folder, target, **layers):
+        super().__init__(folder, target, **layers)
+        self.model.norm_output = False  # or the head would norm it again
+        self.model.midlayer.register_forward_hook(lambda _, args, output: self.model.norm(output))
 
 
 class Original(SpecForge):

@@ -1,11 +1,13 @@
 """EAGLE-3 (Li et al., 2025): a decoder layer that reads a token beside a mix of the target's states."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from draftline.drafter.attached.chain import ChainNetwork
 from draftline.drafter.attached.formats import Eagle3Format
-from draftline.drafter.attached.tensors import EMBEDDING, HEAD, Blueprint, open_blueprint
+from draftline.drafter.attached.tensors import Blueprint, list_own_tensors, open_blueprint, vocabulary_shapes
 from draftline.runtime.architecture import Shapes, layer_windows, read_layers
 from draftline.runtime.builder import Builder
 from draftline.runtime.layer import Layer
@@ -16,6 +18,15 @@ from draftline_kernels.paging import Layout
 def open_eagle3(eagle: Eagle3Format, target_width: int) -> Blueprint:
     checkpoint, config = eagle.checkpoint, eagle.config
     architecture = read_layers(checkpoint, config, config.model_type, layer_windows(checkpoint, config))
+    tensors = list_own_tensors(checkpoint)
+    if tensors and not eagle.describes_layers:
+        architecture = replace(
+            architecture,
+            has_qk_norm="layers.0.self_attn.q_norm.weight" in tensors,
+            has_qkv_bias="layers.0.self_attn.q_proj.bias" in tensors,
+            has_output_bias="layers.0.self_attn.o_proj.bias" in tensors,
+            has_mlp_bias="layers.0.mlp.up_proj.bias" in tensors,
+        )
     hidden, num_states = architecture.hidden_size, len(eagle.state_ids)
     shapes: Shapes = {
         "fc.weight": (hidden, num_states * target_width),
@@ -28,9 +39,9 @@ def open_eagle3(eagle: Eagle3Format, target_width: int) -> Blueprint:
         shapes["input_norm.weight"] = (num_states * target_width,)
     if eagle.norms_each_state:
         shapes |= {f"fc_norm.{index}.weight": (target_width,) for index in range(num_states)}
-    own: Shapes = {EMBEDDING: (architecture.vocab_size, hidden), HEAD: (eagle.num_outputs, hidden)}
+    own = vocabulary_shapes(eagle)
     # The target's can stand in for these only if it is as wide.
-    return open_blueprint(eagle, architecture, shapes if hidden == target_width else shapes | own, own)
+    return open_blueprint(eagle, architecture, shapes if hidden == target_width else shapes | own, own, tensors)
 
 
 class Eagle3Network(ChainNetwork):

@@ -1,5 +1,6 @@
 """Tells the published formats of attached drafters apart, and refuses what doesn't fit. It reads only configs."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +9,37 @@ from draftline.errors import DraftlineError
 from draftline.runtime.supported import mtp_layer_name, unsupported
 
 MTP = "mtp"
+_EAGLE_IDS = "eagle_aux_hidden_state_layer_ids"
 
-# A setting that nobody has heard of may change the arithmetic, which no text would reveal. So among the makers' own
-# settings, any that is set must be read below or be one of these.
+# A setting that nobody has heard of may change the arithmetic, whatever its value, and no text would reveal that.
+# So each of the makers' own settings must be read below, or be in one of these two tables.
 _NO_EFFECT = {
     *("architectures", "auto_map", "dtype", "torch_dtype", "model_type", "transformers_version", "_name_or_path"),
     *("speculators_config", "speculators_model_type", "speculators_version", "transformer_layer_config"),
     *("tie_word_embeddings", "embed_requires_grad", "max_anchors", "has_no_defaults_at_init", "use_cache"),
+    "parallel_draft_heads_num_layers",  # there are no such heads while parallel_draft_step is 1
+}
+# Options that are not implemented, each with the one value that describes what Draftline does.
+_NEUTRAL = {
+    "add_swa_attention_sink_bias": False,
+    "attention_sink_bias": False,
+    "attention_value_scale": 1,
+    "eh_proj_before_attn": False,
+    "enable_confidence_head": False,
+    "is_neox_style": True,
+    "markov_rank": 0,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "parallel_drafting": False,
+    "pure_draft_prefix_len": 0,
+    "return_hidden_post_norm": False,
+    "schema_version": 1,
+    "shift_label": False,
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "use_swa": False,
 }
 
 
@@ -37,6 +62,7 @@ class DFlashFormat(Attached):
     embedding_scale: float
     logit_scale: float
     logit_cap: float  # 0 for none
+    copies_target: bool  # an embedding or a whole head among its tensors is known to be the target's
 
 
 @dataclass(frozen=True)
@@ -45,6 +71,7 @@ class Eagle3Format(Attached):
     norms_all_states: bool
     norms_each_state: bool
     norms_feedback: bool
+    describes_layers: bool  # else only its tensors tell whether there are biases and q/k norms
 
 
 @dataclass(frozen=True)
@@ -56,17 +83,26 @@ class MtpFormat(Attached):
 class _Settings:
     """A drafter's own settings. It remembers which were asked for."""
 
-    def __init__(self, checkpoint: Checkpoint, own: Any, fallback: dict[str, Any]) -> None:
-        if not isinstance(own, dict):
+    def __init__(self, checkpoint: Checkpoint, family: str, top: dict[str, Any], *sections: Any) -> None:
+        """The sections hold only the makers' settings. At the top they may lie among those of transformers."""
+        if not all(isinstance(section, dict | None) for section in sections):
             raise checkpoint.broken("config.json", ValueError("its settings are not a JSON object"))
+        own = {key: value for section in sections for key, value in (section or {}).items() if value is not None}
         self._checkpoint = checkpoint
-        self._values = fallback | own
-        self._unread = {key for key, value in own.items() if value} - _NO_EFFECT
+        self._values = top | own
+        neutral = _NEUTRAL | {"algorithm": family}
+        for key, wanted in neutral.items():
+            if (value := self._values.get(key)) not in (None, wanted):
+                raise unsupported(checkpoint, f"the option {key} {json.dumps(value)}")
+        self._unread = own.keys() - neutral.keys() - _NO_EFFECT
+
+    def has(self, key: str) -> bool:
+        self._unread.discard(key)
+        return self._values.get(key) not in (None, [])
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
         """Without a default it must be there."""
-        self._unread.discard(key)
-        value = default if self._values.get(key) is None else self._values[key]
+        value = self._values[key] if self.has(key) else default
         if type(value) is not kind and (kind, type(value)) != (float, int):
             raise self._checkpoint.broken("config.json", ValueError(f"{key} is missing or not of type {kind.__name__}"))
         return value
@@ -104,19 +140,27 @@ def read_attached(target: Checkpoint, checkpoint: Checkpoint) -> Attached | None
     if kind is not None:
         if kind not in ("dflash", "eagle3"):
             raise unsupported(checkpoint, f"speculators_model_type {kind!r}", "Use a dflash or an eagle3 checkpoint")
-        read = _speculators_dflash if kind == "dflash" else _eagle3
-        settings, layers = _Settings(checkpoint, raw, {}), raw.get("transformer_layer_config")
+        read = _speculators_dflash if kind == "dflash" else _speculators_eagle3
+        settings, layers = _Settings(checkpoint, kind, {}, raw), raw.get("transformer_layer_config")
     elif "DFlash" in classes or "dflash_config" in raw:
         if raw.get("architectures") != ["DFlashDraftModel"]:
             raise unsupported(checkpoint, f"the architecture {classes}", "Use a DFlashDraftModel")
-        read, settings, layers = _zlab_dflash, _Settings(checkpoint, raw.get("dflash_config") or {}, raw), raw
+        read, layers = _zlab_dflash, raw
+        settings = _Settings(checkpoint, "dflash", raw, raw.get("spec_config"), raw.get("dflash_config"))
     elif "Eagle3" in classes or "draft_vocab_size" in raw:
-        read, settings, layers = _eagle3, _Settings(checkpoint, raw.get("eagle_config") or {}, raw), raw
+        read, layers = _plain_eagle3, _plain_eagle3_layers(raw)
+        settings = _Settings(checkpoint, "eagle3", raw, raw.get("spec_config"), raw.get("eagle_config"))
+    elif "eagle" in f"{classes} {raw.get('model_type')}".lower() or (
+        raw.get("num_hidden_layers") == 1 and target.has_tokenizer and not checkpoint.has_tokenizer
+    ):  # the first ones call themselves a plain Llama or Qwen2
+        raise DraftlineError(
+            f"Drafter {checkpoint.name!r} has no draft_vocab_size and looks like an EAGLE-1 or EAGLE-2 head, which "
+            "is not supported. Use an EAGLE-3 head, or a draft model with its tokenizer."
+        )
     else:
         return None
-    for option in ("quantization_config", "parallel_drafting"):
-        if raw.get(option):
-            raise unsupported(checkpoint, option)
+    if raw.get("quantization_config"):
+        raise unsupported(checkpoint, "quantization_config")
     if (checkpoint.folder / "mask_embedding.pt").exists():
         raise unsupported(checkpoint, "mask_embedding.pt")
     found = read(target, checkpoint, settings, _layer_config(checkpoint, layers))
@@ -124,18 +168,27 @@ def read_attached(target: Checkpoint, checkpoint: Checkpoint) -> Attached | None
     return found
 
 
-def _layer_config(checkpoint: Checkpoint, settings: Any) -> Any:
-    from transformers import CONFIG_MAPPING
+def _plain_eagle3_layers(raw: dict[str, Any]) -> dict[str, Any]:
+    """Such a config is often an edited copy of the target's, and its makers build Llama layers whatever it says."""
+    layers, slides, count = dict(raw), raw.get("use_sliding_window"), raw.get("num_hidden_layers")
+    if raw.get("model_type") in (None, "qwen2", "qwen3", "qwen3_moe"):
+        layers["model_type"] = "llama"
+    if isinstance(kinds := raw.get("layer_types"), list) and isinstance(count, int):
+        layers["layer_types"] = kinds[:count]
+    if slides is False:
+        layers["sliding_window"] = None
+    elif slides and not kinds and isinstance(count, int):
+        layers["layer_types"] = ["sliding_attention"] * count
+    return layers
 
+
+def _layer_config(checkpoint: Checkpoint, settings: Any) -> Any:
     if not isinstance(settings, dict):
         raise checkpoint.broken("config.json", ValueError("transformer_layer_config is missing"))
     kind = settings.get("model_type", "qwen3")
     if kind not in ("llama", "qwen3"):
         raise unsupported(checkpoint, f"layers of the type {kind!r}", "Use a drafter with llama or qwen3 layers")
-    try:
-        return CONFIG_MAPPING[kind].from_dict(dict(settings))
-    except Exception as error:  # its validators raise many kinds
-        raise checkpoint.broken("config.json", error) from error
+    return checkpoint.build_config(kind, settings)
 
 
 def _misfit(checkpoint: Checkpoint, reason: str) -> DraftlineError:
@@ -156,25 +209,28 @@ def _num_outputs(checkpoint: Checkpoint, settings: _Settings, config: Any) -> in
     return count
 
 
+def _reported_outputs(target: Checkpoint, ids: list[int]) -> list[int]:
+    """The states that layers' outputs are, as transformers reports them: the last one's is normed."""
+    count = target.config.num_hidden_layers
+    return [id_ + 1 if id_ + 1 < count else count + 1 for id_ in ids]
+
+
 def _zlab_dflash(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
     num_layers, num_own = target.config.num_hidden_layers, config.num_hidden_layers
     _check_sizes(target, checkpoint, num_hidden_layers=settings.get("num_target_layers", int, num_layers))
     spread = [round(1 + i * (num_layers - 4) / (num_own - 1)) for i in range(num_own)] if num_own > 1 else None
     ids = settings.layer_ids("target_layer_ids", range(num_layers), spread or [num_layers // 2])
-    # These name layers' outputs, as transformers reports them: the last one's is normed.
-    state_ids = tuple(id_ + 1 if id_ + 1 < num_layers else num_layers + 1 for id_ in ids)
     is_causal = getattr(config, "is_causal", None)
-    causal_layers = tuple(is_sliding if is_causal is None else bool(is_causal) for is_sliding in _sliding(config))
-    return _dflash(target, checkpoint, settings, config, state_ids, config.vocab_size, causal_layers, False)
+    by_layer = [settings.get("causal", bool, is_sliding) for is_sliding in _sliding(config)]
+    causal_layers = tuple(each if is_causal is None else bool(is_causal) for each in by_layer)
+    return _dflash(target, checkpoint, settings, config, tuple(_reported_outputs(target, ids)), causal_layers, False)
 
 
 def _speculators_dflash(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
-    _check_sizes(target, checkpoint, hidden_size=settings.get("target_hidden_size", int, config.hidden_size))
     state_ids = tuple(settings.layer_ids("aux_hidden_state_layer_ids", range(target.config.num_hidden_layers + 1)))
     is_causal = not settings.get("sliding_window_non_causal", bool, False) and getattr(config, "sliding_window", None)
     causal_layers = tuple(bool(is_causal) and is_sliding for is_sliding in _sliding(config))
-    num_outputs = _num_outputs(checkpoint, settings, config)
-    return _dflash(target, checkpoint, settings, config, state_ids, num_outputs, causal_layers, True)
+    return _dflash(target, checkpoint, settings, config, state_ids, causal_layers, True)
 
 
 def _sliding(config: Any) -> list[bool]:
@@ -188,11 +244,11 @@ def _dflash(
     settings: _Settings,
     config: Any,
     state_ids: tuple[int, ...],
-    num_outputs: int,
     causal_layers: tuple[bool, ...],
     is_speculators: bool,
 ) -> DFlashFormat:
     _check_sizes(target, checkpoint, hidden_size=config.hidden_size, vocab_size=config.vocab_size)
+    _check_sizes(target, checkpoint, hidden_size=settings.get("target_hidden_size", int, config.hidden_size))
     block_size = settings.get("block_size", int, 8 if is_speculators else 16)
     window = getattr(config, "sliding_window", None) if any(_sliding(config)) else None
     if not 2 <= block_size <= min(256, window if isinstance(window, int) else 256):
@@ -200,7 +256,7 @@ def _dflash(
     if (mask_token_id := settings.get("mask_token_id", int)) not in range(config.vocab_size):
         raise _misfit(checkpoint, f"its mask_token_id {mask_token_id} lies outside the vocabulary")
     return DFlashFormat(
-        *(checkpoint.name, checkpoint, config, state_ids, num_outputs),
+        *(checkpoint.name, checkpoint, config, state_ids, _num_outputs(checkpoint, settings, config)),
         block_size=block_size,
         mask_token_id=mask_token_id,
         samples_anchor=settings.get("sample_from_anchor", bool, False),
@@ -209,23 +265,45 @@ def _dflash(
         embedding_scale=settings.get("input_embedding_scale", float, 1.0),
         logit_scale=settings.get("output_multiplier", float, 1.0),
         logit_cap=max(0, settings.get("final_logit_softcapping", float, 0.0)),
+        copies_target=is_speculators,
     )
 
 
-def _eagle3(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
-    width = settings.get("target_hidden_size", int, config.hidden_size)
+def _speculators_eagle3(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
+    return _eagle3(target, checkpoint, settings, config, None, True)
+
+
+def _plain_eagle3(target: Checkpoint, checkpoint: Checkpoint, settings: _Settings, config: Any) -> Attached:
+    """The original format, and what SpecForge, AngelSlim and ModelOpt have added to it."""
+    if getattr(config, "norm_output", None) is False:  # in SpecForge 0.2.0 the head then skips the norm; later not
+        fix = "If SpecForge 0.2.0 or older trained it, use another; if not, delete norm_output from its config.json"
+        raise unsupported(checkpoint, "the option norm_output false", fix)
+    layers, state_ids = range(target.config.num_hidden_layers), None
+    if (getattr(config, "eagle_config", None) or {}).get(_EAGLE_IDS):  # there they name layers' outputs
+        state_ids = [id_ + 1 for id_ in settings.layer_ids(_EAGLE_IDS, layers)]
+    elif settings.has("aux_hidden_states_layer_ids"):
+        state_ids = _reported_outputs(target, settings.layer_ids("aux_hidden_states_layer_ids", layers))
+    elif not settings.has(_EAGLE_IDS) and settings.has("aux_hidden_state_layer_ids"):  # inputs, or outputs?
+        raise unsupported(checkpoint, "the option 'aux_hidden_state_layer_ids'", f"Give {_EAGLE_IDS}")
+    return _eagle3(target, checkpoint, settings, config, state_ids, False)
+
+
+def _eagle3(
+    target: Checkpoint,
+    checkpoint: Checkpoint,
+    settings: _Settings,
+    config: Any,
+    state_ids: list[int] | None,
+    is_speculators: bool,
+) -> Eagle3Format:
+    width, count = settings.get("target_hidden_size", int, config.hidden_size), target.config.num_hidden_layers
     _check_sizes(target, checkpoint, hidden_size=width, vocab_size=config.vocab_size)
-    if not settings.get("use_aux_hidden_state", bool, True):
-        raise unsupported(checkpoint, "use_aux_hidden_state false")
-    key, count = "eagle_aux_hidden_state_layer_ids", target.config.num_hidden_layers
-    if (getattr(config, "eagle_config", None) or {}).get(key):  # there they name layers' outputs, elsewhere inputs
-        state_ids = [id_ + 1 for id_ in settings.layer_ids(key, range(count))]
-    else:
-        state_ids = settings.layer_ids(key, range(count + 1), [2, count // 2, count - 3])
+    state_ids = state_ids or settings.layer_ids(_EAGLE_IDS, range(count + 1), [2, count // 2, count - 3])
     return Eagle3Format(
         *(checkpoint.name, checkpoint, config, tuple(state_ids), _num_outputs(checkpoint, settings, config)),
         norms_residual=settings.get("norm_before_residual", bool, False),
         norms_all_states=settings.get("norm_before_fc", bool, False),
         norms_each_state=settings.get("fc_norm", bool, False),
         norms_feedback=settings.get("norm_output", bool, False),
+        describes_layers=is_speculators,
     )

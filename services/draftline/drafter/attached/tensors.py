@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from draftline.checkpoint import Checkpoint
-from draftline.drafter.attached.formats import Attached
+from draftline.drafter.attached.formats import Attached, DFlashFormat
 from draftline.errors import DraftlineError
 from draftline.runtime.architecture import Architecture, Shapes
 from draftline.runtime.supported import unsupported
@@ -29,23 +29,42 @@ class Blueprint:
     target_ids: Tensor | None = None  # [outputs]: which token each of its outputs is, if it has fewer than the target
 
 
-def open_blueprint(attached: Attached, architecture: Architecture, shapes: Shapes, optional: Shapes) -> Blueprint:
-    checkpoint, num_outputs = attached.checkpoint, attached.num_outputs
-    is_reduced = num_outputs < architecture.vocab_size
-    if is_reduced:
-        shapes = shapes | {HEAD: (num_outputs, architecture.hidden_size)}
+def vocabulary_shapes(attached: Attached) -> Shapes:
+    config = attached.config
+    return {EMBEDDING: (config.vocab_size, config.hidden_size), HEAD: (attached.num_outputs, config.hidden_size)}
+
+
+def open_blueprint(
+    attached: Attached,
+    architecture: Architecture,
+    shapes: Shapes,
+    optional: Shapes,
+    tensors: dict[str, StoredTensor] | None = None,  # if they have been listed already
+) -> Blueprint:
+    checkpoint, own = attached.checkpoint, vocabulary_shapes(attached)
+    tensors = tensors or list_own_tensors(checkpoint)
+    is_mapped = attached.num_outputs < architecture.vocab_size or ("d2t" in tensors and tensors["d2t"].read().any())
+    if is_mapped:
+        shapes = shapes | {HEAD: own[HEAD]}
     if checkpoint.is_dummy:
         random = RandomWeights(shapes, architecture.stored_dtype)
-        return Blueprint(architecture, shapes, random, torch.arange(num_outputs) if is_reduced else None)
+        return Blueprint(architecture, shapes, random, torch.arange(attached.num_outputs) if is_mapped else None)
 
-    tensors = _list_any_tensors(checkpoint)
+    if isinstance(attached, DFlashFormat) and not attached.copies_target:
+        optional = optional | own
     shapes = shapes | {name: shape for name, shape in optional.items() if name in tensors}
-    if "midlayer.hidden_norm.weight" in tensors:
-        tensors = {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
     weights = StoredWeights(checkpoint, tensors, shapes)
     if unknown := [name for name in weights.unused if name not in _NOT_NEEDED]:
         raise unsupported(checkpoint, f"the tensor {unknown[0]}")
-    return Blueprint(architecture, shapes, weights, _target_ids(attached, tensors) if is_reduced else None)
+    return Blueprint(architecture, shapes, weights, _target_ids(attached, tensors) if is_mapped else None)
+
+
+def list_own_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """Empty with random weights."""
+    tensors = {} if checkpoint.is_dummy else _list_any_tensors(checkpoint)
+    if "midlayer.hidden_norm.weight" in tensors:
+        return {name.replace("midlayer.", "layers.0."): tensor for name, tensor in tensors.items()}
+    return tensors
 
 
 def _target_ids(attached: Attached, tensors: dict[str, StoredTensor]) -> Tensor:

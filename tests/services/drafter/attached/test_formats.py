@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 
 from draftline.checkpoint import Checkpoint
+from draftline.cli import workers
 from draftline.errors import DraftlineError
 from tests.services.drafter.attached.conftest import MIXED
 from tests.services.drafter.attached.rig import Rig
@@ -35,6 +37,8 @@ def copy(made, tmp_path):
         ("dflash", {"dflash_config": {"mask_token_id": 2, "target_layer_ids": [1]}}, "fc.weight has the shape"),
         ("dflash", {"dflash_config": {"mask_token_id": 2, "projector_type": "domino"}}, "option 'projector_type'"),
         ("dflash", {"dflash_config": {"mask_token_id": 999}}, "mask_token_id 999"),
+        ("dflash", {"dflash_config": {"mask_token_id": 2, "use_aux_hidden_state": False}}, "hidden_state false"),
+        ("dflash", {"draft_vocab_size": 5}, "lm_head.weight is missing"),
         ("dflash", {"dflash_config": {}}, "mask_token_id is missing"),
         ("dflash", {"dflash_config": "yes"}, "not a JSON object"),
         ("dflash", {"block_size": "16"}, "block_size is missing or not of type int"),
@@ -42,7 +46,7 @@ def copy(made, tmp_path):
         ("dflash", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ("dflash-two-way-window", {"block_size": 8}, "block_size 8.*sliding_window"),
         ("dflash-speculators", {"speculators_model_type": "dspark"}, "speculators_model_type 'dspark'"),
-        ("dflash-speculators", {"markov_rank": 4}, "option 'markov_rank'"),
+        ("dflash-speculators", {"markov_rank": 4}, "option markov_rank 4"),
         ("dflash-speculators", {"transformer_layer_config": None}, "transformer_layer_config is missing"),
         ("dflash-speculators", {"transformer_layer_config": LAYERS | {"model_type": "gemma"}}, "type 'gemma'"),
         (
@@ -58,7 +62,17 @@ def copy(made, tmp_path):
         ("eagle3", {"target_hidden_size": 128}, "hidden_size of 128"),
         ("eagle3", {"eagle_aux_hidden_state_layer_ids": [2, 18, 33]}, "the target has 0 to 8"),
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state false"),
-        ("eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, "option 'use_mtp_layernorm'"),
+        ("eagle3", {"eagle_config": {"use_mtp_layernorm": True}}, "option use_mtp_layernorm true"),
+        ("eagle3", {"eagle_config": {"use_last_layernorm": False}}, "use_last_layernorm false"),
+        ("eagle3", {"eagle_config": {"use_input_layernorm_in_first_layer": False}}, "in_first_layer false"),
+        ("eagle3", {"eagle_config": {"parallel_draft_step": 4}}, "parallel_draft_step 4"),
+        ("eagle3", {"eagle_config": {"use_novelty": False}}, "option 'use_novelty'"),
+        ("eagle3", {"spec_config": {"use_novelty": True}}, "option 'use_novelty'"),
+        ("eagle3", {"use_aux_hidden_state": False}, "use_aux_hidden_state false"),
+        ("eagle3", {"norm_output": False}, "norm_output false.*SpecForge 0.2.0"),
+        ("eagle3", {"aux_hidden_states_layer_ids": [1, 3, 8]}, r"aux_hidden_states_layer_ids are \[1, 3, 8"),
+        ("eagle3", {"aux_hidden_state_layer_ids": [1, 3, 5]}, "option 'aux_hidden_state_layer_ids'"),
+        ("eagle3", {"model_type": "gemma"}, "type 'gemma'"),
         ("eagle3", {"parallel_drafting": True}, "parallel_drafting"),
         ("eagle3", {"draft_vocab_size": 10**6}, "draft_vocab_size is 1000000"),
         ("eagle3", {"fc_norm": True}, "fc_norm.0.weight is missing"),
@@ -91,6 +105,24 @@ def test_tensors_that_are_missing_or_have_no_place_are_refused_by_name(copy, cas
     edit_tensors(folder, edit)
     with pytest.raises(DraftlineError, match=cause):
         Rig(*arguments)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": ["LlamaForCausalLM"]},
+        {"architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"},
+        {"architectures": ["EagleLlamaForCausalLM"], "num_hidden_layers": 2},
+    ],
+)
+def test_an_eagle_1_or_2_head_is_refused_by_name(made, tmp_path, changes):
+    (tmp_path / "config.json").write_text(json.dumps(LAYERS | {"model_type": "llama"} | changes))
+    with pytest.raises(DraftlineError, match="EAGLE-1 or EAGLE-2"):
+        Rig(made("eagle3").target, str(tmp_path))
+
+
+def test_a_draft_model_of_one_layer_is_not_taken_for_one(zoo):
+    assert workers.find_drafts(Checkpoint.find(zoo.model()), [zoo.model(num_hidden_layers=1)]).detached
 
 
 def test_a_mask_embedding_of_its_own_is_refused(copy):
