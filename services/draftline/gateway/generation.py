@@ -21,6 +21,7 @@ from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse,
 from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
 
 _FAR_BEHIND = 8  # tokens
+_CROWD = 128  # streams; with more, to wait until each is far behind would make a turn of the loop take half a second
 _MAX_PIECE_TOKENS = 256
 _LARGE_BYTES = 1 << 16
 
@@ -78,7 +79,7 @@ class Gateway:
                 async for update in updates:
                     new = reader.read(update)
                     self._record(call, generation, update, new)
-                    is_behind = reader.num_behind() >= (1 if piece else _FAR_BEHIND)
+                    is_behind = reader.num_behind() >= (1 if piece or self._metrics.num_open > _CROWD else _FAR_BEHIND)
                     piece = _join(piece, new) if piece else new
                     if new.finish_reason:
                         generation.outcome = "stop" if new.finish_reason == FINISH_REASON_STOP else "length"

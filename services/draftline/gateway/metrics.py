@@ -26,7 +26,7 @@ _CODES = ("OK", "CANCELLED", "INVALID_ARGUMENT", "UNAUTHENTICATED", "NOT_FOUND",
 class GatewayMetrics:
     def __init__(self, registry: CollectorRegistry, model_name: str, health: Health) -> None:
         self._health = health
-        self._num_open = self._num_unanswered = 0
+        self.num_open = self._num_unanswered = 0
         self._labels = labels = {"model_name": model_name, "engine": "0"}
 
         def counter(name: str, text: str) -> Counter:
@@ -78,7 +78,7 @@ class GatewayMetrics:
         self._longest = histogram("request_max_num_generation_tokens", "Of a prompt's longest choice.", _LENGTHS)
 
     def submitted(self) -> None:
-        self._num_open += 1
+        self.num_open += 1
         self._num_unanswered += 1
 
     def began(self, call: Call, generation: Generation) -> None:
@@ -103,7 +103,7 @@ class GatewayMetrics:
                 position.inc()
 
     def ended(self, call: Call, generation: Generation) -> None:
-        self._num_open -= 1
+        self.num_open -= 1
         self._num_unanswered -= not generation.first_token_at
         self._outcomes[generation.outcome].inc()
         if generation.outcome in ("stop", "length"):
@@ -127,7 +127,7 @@ class GatewayMetrics:
         return min(self._num_unanswered, self._health.status.num_waiting)
 
     def _num_running(self) -> int:
-        return self._num_open - self._num_waiting()
+        return self.num_open - self._num_waiting()
 
     def _num_lanes(self) -> int:
         return sum(lane.state == LANE_STATE_SERVING for lane in self._health.status.lanes)

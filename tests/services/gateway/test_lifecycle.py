@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import socket
+from collections import Counter
 from urllib.parse import urlsplit
 
 import grpc
@@ -13,6 +14,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from draftline.client import DraftlineError
+from draftline.gateway import generation
 from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.memory import MemoryQueue
 from draftline_proto.v1 import generation_pb2, generation_pb2_grpc
@@ -136,27 +138,44 @@ async def test_clients_that_stop_reading_are_cut_off_at_the_deadline(zoo, caplog
             _ = [piece async for piece in call]
 
 
+async def hold_updates(api, num_requests):
+    """The gateway hears nothing until so many requests have finished."""
+    read, updates, is_holding = api.stack.queue.read, [], asyncio.Event()
+
+    async def read_late(wait_s):
+        is_holding.set()
+        while sum(bool(each.finish_reason) for each in updates) < num_requests:
+            updates.extend(await read(wait_s))
+        api.stack.queue.read = read
+        return updates
+
+    api.stack.queue.read = read_late
+    await is_holding.wait()
+
+
 async def test_a_stream_that_has_fallen_behind_catches_up_in_larger_pieces_with_the_same_text(zoo):
     body = {"prompt": "ab", "max_tokens": 600, "ignore_eos": True, "seed": 1, "logprobs": 1, "echo": True}
     async with open_api(long_model(zoo), **ROOMY) as api:
         (whole,) = (await api.http.post("/v1/completions", json=body)).json()["choices"]
-        read, updates = api.stack.queue.read, []
-
-        async def read_late(wait_s):
-            while not (updates and updates[-1].finish_reason):
-                updates.extend(await read(wait_s))
-            api.stack.queue.read = read
-            return updates
-
-        api.stack.queue.read = read_late
+        await hold_updates(api, 1)
         chunks = [
             each["choices"][0] for each in events(await api.http.post("/v1/completions", json=body | {"stream": True}))
         ]
 
-    assert 3 <= len(chunks) <= 4
+    assert len(chunks) == 3
     assert "".join(each["text"] for each in chunks) == whole["text"]
     for name in ("tokens", "text_offset"):
         assert [item for each in chunks for item in each["logprobs"][name]] == whole["logprobs"][name]
+
+
+async def test_in_a_crowd_a_stream_sends_all_that_has_arrived_as_one_piece(zoo, monkeypatch):
+    monkeypatch.setattr(generation, "_CROWD", 2)
+    body = {"prompt": "ab", "max_tokens": 5, "ignore_eos": True, "n": 4, "stream": True}
+    async with open_api(zoo.model(), policy="off") as api:
+        await hold_updates(api, 4)
+        chunks = events(await api.http.post("/v1/completions", json=body))
+
+    assert sorted(Counter(each["choices"][0]["index"] for each in chunks).values()) == [1, 1, 5, 5]
 
 
 async def test_streams_that_outlast_the_drain_are_told_that_the_server_stops(zoo):
