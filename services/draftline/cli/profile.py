@@ -19,7 +19,6 @@ from draftline.drafter.family import Family
 from draftline.drafter.timer import FamilyTimer
 from draftline.errors import DraftlineError
 from draftline.verifier.engine import Engine
-from draftline.verifier.timer import EngineTimer
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ def _progress(label: str, runs: Sequence[tuple[int, ...]]) -> Iterable[tuple[int
 
 
 def _profile(settings: Settings) -> None:
-    target = workers.find_target(settings)
+    target = workers.find_any_target(settings) if settings.role == "drafter" else workers.find_target(settings)
     drafts = workers.find_drafts(target, settings.drafts_in_use)
     tables: list[Table] = []
     if settings.role != "drafter":
@@ -64,7 +63,7 @@ def _profile(settings: Settings) -> None:
 
 def _profile_verifier(target: Checkpoint, drafts: workers.Drafts, settings: Settings) -> list[Table]:
     engine, families = workers.load_target(target, drafts.attached, settings)
-    table = profile_verifier(EngineTimer(engine), PROFILE, functools.partial(_progress, target.name))
+    table = profile_verifier(workers.timer_for(engine), PROFILE, functools.partial(_progress, target.name))
     if not is_steady(table):
         log.warning("The timings vary widely. Profile again when nothing else is running.")
     attention = f"{table.attention_tile} rows" if table.attention_tile else "none found"

@@ -3,13 +3,13 @@
 import functools
 import logging
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from draftline import rpc
 from draftline.checkpoint import Checkpoint
 from draftline.cli.settings import Settings
 from draftline.costs.cache import cached_table_json
-from draftline.costs.profiler import WARM_UP, profile_drafter, profile_verifier
+from draftline.costs.profiler import WARM_UP, VerifyTimer, profile_drafter, profile_verifier
 from draftline.costs.table import Table
 from draftline.drafter import suffix
 from draftline.drafter.attached.formats import MTP, Attached, read_attached, read_mtp
@@ -22,9 +22,12 @@ from draftline.runtime.supported import check_supported
 from draftline.verifier.engine import Engine
 from draftline.verifier.service import VerifierService
 from draftline.verifier.timer import EngineTimer
+from draftline.verifier.vllm import options as vllm_options
+from draftline.verifier.vllm.loading import load_vllm
 
 if TYPE_CHECKING:
     from draftline.runtime.loading import LoadOptions
+    from draftline.verifier.vllm.engine import VllmEngine
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +60,24 @@ def engine_args(settings: Settings) -> list[str]:
 
 
 def find_target(settings: Settings) -> Checkpoint:
+    """Refuses at once what the engine is known not to run."""
+    if settings.engine == "vllm":
+        vllm_options.parse_engine_args(settings.engine_arg)
+        if MTP in settings.drafts_in_use:
+            raise _needs_hidden_states(MTP)
+        vllm_options.check_installed()
+        return find_any_target(settings)
     if settings.engine_arg:
         key = settings.engine_arg[0].partition("=")[0]
         raise DraftlineError(f"The torch engine has no argument {key!r}: it takes none. Remove --engine-arg.")
     return find_model(settings.model, settings.load_format == "dummy", settings.revision)
+
+
+def _needs_hidden_states(name: str) -> DraftlineError:
+    return DraftlineError(
+        f"Drafter {name!r} needs the target's hidden states, which the vllm engine doesn't give. "
+        "Use --draft suffix or a draft model, or --engine torch."
+    )
 
 
 def find_drafts(target: Checkpoint, specs: list[str]) -> Drafts:
@@ -95,11 +112,37 @@ def _load_options(settings: Settings) -> "LoadOptions":
 
 def load_target(target: Checkpoint, attached: list[Attached], settings: Settings) -> tuple[Engine, list[Family]]:
     """The engine and its attached drafters. Calls to them must run in turn."""
+    if settings.engine == "vllm":
+        if attached:
+            raise _needs_hidden_states(attached[0].name)
+        return _load_vllm(target, settings), []
     from draftline.drafter.attached.loading import load_with_drafters
     from draftline.verifier.torch_engine import TorchEngine
 
     loaded, features, families = load_with_drafters(target, attached, _load_options(settings), settings.kv_cache_share)
     return TorchEngine(loaded, features), families
+
+
+def _load_vllm(target: Checkpoint, settings: Settings) -> Engine:
+    options = vllm_options.VllmOptions(
+        device=settings.device,
+        dtype=settings.dtype,
+        max_model_len=settings.max_model_len,
+        max_num_seqs=settings.max_num_seqs,
+        kv_cache_tokens=settings.kv_cache_tokens,
+        kv_cache_share=settings.kv_cache_share,
+        has_prefix_cache=not settings.no_prefix_cache,
+        engine_args=vllm_options.parse_engine_args(engine_args(settings)),
+    )
+    return load_vllm(target, options)
+
+
+def timer_for(engine: Engine) -> VerifyTimer:
+    if engine.info().identity.engine != "vllm":
+        return EngineTimer(engine)
+    from draftline.verifier.vllm.timer import VllmTimer
+
+    return VllmTimer(cast("VllmEngine", engine))
 
 
 def load_engine(target: Checkpoint, settings: Settings) -> Engine:
@@ -129,7 +172,7 @@ def build_verifier(target: Checkpoint, drafts: Drafts, settings: Settings) -> di
 
     def measure() -> Table:
         log.info("Timing a few steps. Later starts skip this.")
-        return profile_verifier(EngineTimer(engine), WARM_UP)
+        return profile_verifier(timer_for(engine), WARM_UP)
 
     max_length = min(info.max_model_len, info.kv_cache_tokens, WARM_UP.long_tokens)
     verifier = VerifierService(engine, cached_table_json("verify", info.identity, max_length, measure), bool(families))

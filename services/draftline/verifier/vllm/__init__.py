@@ -1,0 +1,1 @@
+"""The vLLM engine. Only `options` and `loading` can be imported without vLLM."""

@@ -1,0 +1,51 @@
+import inspect
+
+import pytest
+
+from draftline.cli import workers
+from draftline.cli.settings import Settings
+from draftline.packed import Entry, pack_batch
+from draftline_proto.v1.verifier_pb2 import VerifyRequest
+from draftline_proto.v1.worker_pb2 import SequenceStart
+
+PROMPT = [0, 5, 9, 4, 4, 20]
+
+
+def load(model, **options):
+    settings = Settings(model=model, **options)
+    return workers.load_engine(workers.find_target(settings), settings)
+
+
+def load_vllm(model, *engine_args, **options):
+    engine = load(model, engine="vllm", engine_arg=["enforce_eager=true", *engine_args], **options)
+    inspect.getmodule(engine)._exit = pytest.fail  # or a failed step would end pytest without a word
+    return engine
+
+
+def start(id_, tokens=PROMPT, **fields):
+    return Entry(id_, 0, tokens, SequenceStart(sequence_id=id_, num_prompt_tokens=len(tokens), **fields))
+
+
+def held(id_, length):
+    return Entry(id_, length, [], None)
+
+
+def ask(*entries, drafts=None, max_rows=99, released=(), lane_id=1):
+    drafts = drafts or [[] for _ in entries]
+    return VerifyRequest(
+        lane_id=lane_id,
+        step=7,
+        batch=pack_batch(entries, released),
+        max_rows=[max_rows] * len(entries),
+        depths=map(len, drafts),
+        draft_token_ids=[token for draft in drafts for token in draft],
+    )
+
+
+def decode(verifier, entry, expected, depth):
+    """Drafts the expected tokens, until there are as many."""
+    output, length = [], len(entry.token_ids)
+    while len(output) < len(expected):
+        output += verifier.verify(ask(entry, drafts=[expected[len(output) :][:depth]])).token_ids
+        entry = held(entry.sequence_id, length + len(output))
+    return output[: len(expected)]
