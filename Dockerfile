@@ -1,6 +1,7 @@
 # One image runs the operator, every service and the profiler: see docs/kubernetes.md.
 #   docker build -t draftline .
 #   docker build -t draftline --build-arg DEVICE=cuda .
+#   docker build -t draftline --build-arg DEVICE=cuda --build-arg ENGINE=vllm .
 # The layers go from what changes least to what changes most, and Python source is only in the last.
 ARG BASE=docker.io/library/python:3.11-slim-bookworm
 
@@ -11,9 +12,17 @@ RUN python -m venv /opt/draftline && pip install "setuptools>=77"
 
 FROM base AS requirements
 COPY pyproject.toml constraints.txt ./
-RUN grep '^torch==' constraints.txt > /torch.txt \
-    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
-    > /requirements.txt
+ARG DEVICE=cpu
+ARG ENGINE=torch
+# vLLM needs an older transformers than the constraints name, so that line goes.
+RUN list() { python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']$1, sep='\n')"; } \
+    && grep '^torch==' constraints.txt > /torch.txt && list "['dependencies']" > /requirements.txt \
+    && case "$ENGINE/$DEVICE" in \
+    torch/*) ;; \
+    vllm/cuda) list "['optional-dependencies']['vllm']" >> /requirements.txt && sed -i '/^transformers==/d' /constraints.txt ;; \
+    vllm/*) echo "PyPI's vLLM is built for GPUs. Add --build-arg DEVICE=cuda." >&2 && false ;; \
+    *) echo "ENGINE is '$ENGINE'. Use torch or vllm." >&2 && false ;; \
+    esac
 
 
 FROM base AS kernels
@@ -44,6 +53,10 @@ RUN torch=$(cat /opt/draftline/torch.txt) && case "$DEVICE" in \
         && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/* ;; \
     *) echo "DEVICE is '$DEVICE'. Use cpu or cuda." >&2 && false ;; \
     esac
+ARG ENGINE=torch
+# vLLM runs torch's compiler.
+RUN [ "$ENGINE" != vllm ] \
+    || { apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; }
 COPY --from=requirements /requirements.txt /constraints.txt /opt/draftline/
 RUN pip install --requirement /opt/draftline/requirements.txt --constraint /opt/draftline/constraints.txt \
     && groupadd --gid 10001 draftline && useradd --uid 10001 --gid 10001 --create-home draftline
@@ -53,6 +66,7 @@ COPY --from=wheel /installed /opt/draftline/lib/python3.11/site-packages
 # Numeric, so that Kubernetes can tell that it isn't root.
 USER 10001:10001
 WORKDIR /home/draftline
-ENV USER=draftline DRAFTLINE_HOST=0.0.0.0
+# GKE mounts the GPU's driver in these folders, and leaves it to the image to name them.
+ENV USER=draftline DRAFTLINE_HOST=0.0.0.0 LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64
 EXPOSE 8000 50051
 ENTRYPOINT ["draftline"]
