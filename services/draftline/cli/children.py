@@ -1,4 +1,4 @@
-"""The processes of `--split`: started, watched, restarted and stopped."""
+"""The processes of `--split` and `bench`: started, watched, restarted and stopped."""
 
 import asyncio
 import logging
@@ -9,7 +9,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from draftline.cli.flags import COMMANDS, FLAGS, option, variable
 from draftline.cli.main import ALREADY_REPORTED, FAILED
+from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 
 log = logging.getLogger(__name__)
@@ -18,6 +20,22 @@ POLL_S = 0.1
 _STEADY_S = 60  # a child that has run this long is restarted at once, whatever went before
 _MAX_DELAY_S = 30
 _EXIT_S = 3
+_SECRETS = ("redis", "api_key")  # kept off command lines, which other users can read
+
+
+def child_command(name: str, settings: Settings) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the environment that give `draftline NAME` these settings."""
+    command = COMMANDS[name]
+    args = [sys.executable, "-P", "-m", "draftline", *name.split()]
+    for key in command.flags:
+        value = getattr(settings, key)
+        if not FLAGS[key].metavar:
+            args += [option(key)] * value
+        elif value is not None and key not in _SECRETS:
+            args += [f"{option(key)}={each}" for each in (value if FLAGS[key].is_repeatable else [value])]
+    env = {key: value for key, value in os.environ.items() if key not in map(variable, FLAGS)}
+    env |= {variable(key): getattr(settings, key) or "" for key in _SECRETS if key in command.flags}
+    return args + [settings.model] * command.takes_model, env
 
 
 @dataclass
@@ -71,9 +89,7 @@ class Children:
         if not self.is_serving:
             has_told = code == FAILED and child.name != "redis-server"
             advice = "Check that there is memory for it, and the log above."
-            raise DraftlineError(
-                f"{what} as the server started. {advice}", ALREADY_REPORTED if has_told else "UNAVAILABLE"
-            )
+            raise DraftlineError(f"{what}. {advice}", ALREADY_REPORTED if has_told else "UNAVAILABLE")
         # Never for good: a few requests that kill verifiers must not take the whole server down.
         child.num_quick_deaths = child.num_quick_deaths + 1 if now - child.started_at < _STEADY_S else 0
         delay_s = min(2 ** (child.num_quick_deaths - 4), _MAX_DELAY_S) if child.num_quick_deaths > 3 else 0

@@ -71,9 +71,11 @@ class Flag:
     help: str
     parse: Callable[[str], Any] = str
     is_repeatable: bool = False
+    singular: str = ""  # the name of a repeatable flag that takes commas too, where its key is a plural
 
 
 _COUNT = _number(int, 1, 2**31 - 1)
+_MANY = _number(int, 1, 10**6)
 _SECONDS = _number(float, 0.1, 86400)
 _DTYPES = ("auto", "float32", "float64", "bfloat16", "float16")
 
@@ -140,8 +142,14 @@ FLAGS = {
     "seed": Flag("N", "makes sampling repeatable", _number(int, -(2**63), 2**63 - 1)),
     "stop": Flag("TEXT", "end an answer before this text; repeatable", _text, is_repeatable=True),
     "ignore_eos": Flag("", "go on past the end-of-sequence token"),
+    "urls": Flag("URL", "a running server with OpenAI's API; repeatable", _text, True, "url"),
+    "policies": Flag("P,...", "the policies to compare (default: off,adaptive)", Policy.parse, True, "policy"),
+    "concurrencies": Flag("N,...", "loads, as clients in a closed loop (default: 1,4,32)", _MANY, True, "concurrency"),
+    "rates": Flag("R,...", "loads, as Poisson arrivals a second", _number(float, 0.001, 1e6), True, "rate"),
+    "num_prompts": Flag("N", "requests in a run (default: 4 a client up to 32, and at least one a client)", _MANY),
+    "rounds": Flag("N", "how often each contender runs at each load", _number(int, 1, 1000)),
     "role": Flag("R", "what to measure: verifier, drafter or all", _choice("verifier", "drafter", "all")),
-    "out": Flag("FILE", "where to write the tables, as JSON", Path),
+    "out": Flag("FILE", "where to write the results, as JSON", Path),
     "plot": Flag("FILE", "also draw them, as .png, .svg or .pdf", Path),
 }
 
@@ -169,6 +177,7 @@ _PUBLIC_DEFAULTS = {"port": 8000}
 _CLIENT = ("server", "api_key", "tls", "tls_ca")
 SERVER_FLAGS = (*_MODEL, *_SELECTION, *_SCHEDULING, "split", "lanes", "lane_device", *_QUEUEING, "served_model_name")
 _REQUESTS = ("prompts", "json", *_CLIENT, "concurrency", "max_tokens")
+_LOADS = ("policies", "concurrencies", "rates", "num_prompts", "max_tokens", "json", "out", "plot")
 _SAMPLING = ("temperature", "top_k", "top_p", "seed", "stop", "ignore_eos")
 
 COMMANDS = {
@@ -177,6 +186,14 @@ COMMANDS = {
     ),
     "generate": Command("Answer prompts, and exit.", (*_REQUESTS, *_SAMPLING, *SERVER_FLAGS, "log_level")),
     "profile": Command("Measure cost tables on this machine.", ("out", "plot", "role", *_MODEL, "log_level"), ("out",)),
+    "bench": Command(
+        "Race a model's policies, running servers, or both.",
+        (
+            *("urls", "api_key", "prompts", *_LOADS, "rounds"),
+            *(key for key in (*_SAMPLING, *SERVER_FLAGS) if key not in ("stop", "policy", "policy_file", "queue")),
+            "log_level",
+        ),
+    ),
     "status": Command("Show a running server's lanes and cost tables.", (*_CLIENT, "json"), takes_model=False),
     "run gateway": Command(
         "Run the public API alone.",
@@ -200,11 +217,11 @@ COMMANDS = {
 
 
 def option(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--" + (FLAGS[name].singular or name).replace("_", "-")
 
 
 def variable(name: str) -> str:
-    return f"DRAFTLINE_{name.upper()}"
+    return f"DRAFTLINE_{(FLAGS[name].singular or name).upper()}"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -237,7 +254,7 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Settings]:
                 raise UsageError(f"{origin}: {error}") from None
         elif key in command.required:
             parser.error(f"{origin} is required")
-    if command.takes_model and not values["model"] and "server" not in values:
+    if command.takes_model and not values["model"] and not values.keys() & {"server", "urls"}:
         parser.error("MODEL is required: a hub name or a folder")
     if not values.get("split") and (values.get("lanes", 1) > 1 or "lane_device" in values):
         parser.error("--lanes and --lane-device need --split, since each lane has processes of its own")
@@ -247,6 +264,8 @@ def parse_command_line(argv: Sequence[str]) -> tuple[str, Settings]:
 def _convert(flag: Flag, texts: list[str]) -> Any:
     if not flag.metavar:
         return _choice("1", "true", "0", "false")(texts[-1].lower()) in ("1", "true")
+    if flag.singular:
+        texts = [part.strip() for text in texts for part in text.split(",")]
     return [flag.parse(text) for text in texts] if flag.is_repeatable else flag.parse(texts[-1])
 
 
@@ -271,7 +290,7 @@ def _command_parser(name: str) -> _Parser:
             continue
         default = ", ".join(default) if flag.is_repeatable else default
         note = " (required)" if key in command.required else "" if default in (None, "") else f" (default: {default})"
-        parser.add_argument(option(key), action="append", metavar=flag.metavar, help=flag.help + note)
+        parser.add_argument(option(key), dest=key, action="append", metavar=flag.metavar, help=flag.help + note)
     return parser
 
 

@@ -3,14 +3,13 @@
 import asyncio
 import functools
 import logging
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from tqdm import tqdm
 
 from draftline.checkpoint import Checkpoint
 from draftline.cli import workers
+from draftline.cli.outputs import check_outputs
 from draftline.cli.settings import Settings
 from draftline.costs import plot
 from draftline.costs.profiler import PROFILE, is_steady, profile_drafter, profile_verifier
@@ -24,20 +23,8 @@ log = logging.getLogger(__name__)
 
 
 async def run(settings: Settings) -> None:
-    _check_writable(settings.out)
-    if settings.plot:
-        if settings.plot.resolve() == settings.out.resolve():
-            raise DraftlineError("--out and --plot name the same file. Give each its own.")
-        _check_writable(settings.plot)
-        plot.check_format(settings.plot)
+    check_outputs(settings)
     await asyncio.to_thread(_profile, settings)
-
-
-def _check_writable(path: Path) -> None:
-    """Before the measuring, which would otherwise be lost."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise DraftlineError(f"Can't write a file at {str(path)!r}. Choose another name or folder.")
 
 
 def _progress(label: str, runs: Sequence[tuple[int, ...]]) -> Iterable[tuple[int, ...]]:
@@ -55,6 +42,7 @@ def _profile(settings: Settings) -> None:
     if not tables:
         raise DraftlineError("--role drafter has nothing to profile. Give --draft suffix or a draft model.")
 
+    assert settings.out
     write_tables(settings.out, tables)
     if settings.plot:
         plot.plot_tables(tables, settings.plot)

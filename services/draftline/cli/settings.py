@@ -78,8 +78,15 @@ class Settings:
     stop: list[str] = field(default_factory=list)
     ignore_eos: bool = False
 
+    urls: list[str] = field(default_factory=list)
+    policies: list[Policy] = field(default_factory=list)
+    concurrencies: list[int] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    num_prompts: int | None = None
+    rounds: int = 3
+
     role: str = "all"
-    out: Path = Path()
+    out: Path | None = None
     plot: Path | None = None
 
     @property

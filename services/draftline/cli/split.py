@@ -13,8 +13,8 @@ from pathlib import Path
 
 from draftline import machine
 from draftline.cli import wiring, workers
-from draftline.cli.children import POLL_S, Children
-from draftline.cli.flags import COMMANDS, FLAGS, option, variable
+from draftline.cli.children import POLL_S, Children, child_command
+from draftline.cli.flags import COMMANDS
 from draftline.cli.gateway import answers_healthy
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
@@ -23,7 +23,6 @@ from draftline.grpc_link import GrpcLink
 from draftline.transport import check_port, join_address
 
 _LOOPBACK = "127.0.0.1"
-_SECRETS = ("redis", "api_key")  # kept off command lines, which other users can read
 
 
 @contextlib.asynccontextmanager
@@ -109,21 +108,9 @@ async def _start_service(
 ) -> str:
     """Returns its address once it is ready."""
     settings = replace(settings, grpc_port=check_port(settings.host, settings.grpc_port))
-    command = COMMANDS[f"run {service}"]
-    if "port" in command.flags:
+    if "port" in COMMANDS[f"run {service}"].flags:
         settings = replace(settings, port=check_port(settings.host, settings.port or 0, "--port"))
-    args = [sys.executable, "-P", "-m", "draftline", "run", service]
-    for name in command.flags:
-        value = getattr(settings, name)
-        if not FLAGS[name].metavar:
-            args += [option(name)] * value
-        elif value is not None and name not in _SECRETS:
-            args += [f"{option(name)}={each}" for each in (value if FLAGS[name].is_repeatable else [value])]
-    if command.takes_model:
-        args.append(settings.model)
-
-    env = {key: value for key, value in os.environ.items() if key not in map(variable, FLAGS)}
-    env |= {variable(name): getattr(settings, name) or "" for name in _SECRETS if name in command.flags}
+    args, env = child_command(f"run {service}", settings)
     # OpenMP's idle threads spin for milliseconds by default, on the very cores that the next service needs.
     env.setdefault("GOMP_SPINCOUNT", "10000")
     children.start(service + of, args, (default_env or {}) | env)

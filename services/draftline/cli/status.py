@@ -4,6 +4,7 @@ from google.protobuf.json_format import MessageToJson
 
 from draftline.cli.settings import Settings
 from draftline.client import DEFAULT_ADDRESS, AsyncClient
+from draftline.columns import align, printable
 from draftline_proto.v1.status_pb2 import LaneState, LaneStatus, QueueStatus, TableStatus
 
 _LANE_COLUMNS = ["LANE", "HOST", "STATE", "DEVICE", "RUNNING", "KV CACHE", "POLICY", "COHORTS", "SPEED-UP", "DRAFTERS"]
@@ -26,13 +27,13 @@ def connect(address: str, settings: Settings) -> AsyncClient:
 
 def describe(model_name: str, status: QueueStatus) -> str:
     num_running = sum(lane.num_running for lane in status.lanes)
-    parts = [f"{_printable(model_name)}: {num_running} running, {status.num_waiting} waiting"]
+    parts = [f"{printable(model_name)}: {num_running} running, {status.num_waiting} waiting"]
     if not status.lanes:
         parts.append("No lane serves this model.")
     else:
-        parts.append(_table([_LANE_COLUMNS, *map(_lane_row, status.lanes)]))
+        parts.append(align([_LANE_COLUMNS, *map(_lane_row, status.lanes)]))
     if rows := [_table_row(lane, table) for lane in status.lanes for table in lane.selector.tables]:
-        parts.append(_table([_TABLE_COLUMNS, *rows]))
+        parts.append(align([_TABLE_COLUMNS, *rows]))
     return "\n\n".join(parts)
 
 
@@ -62,13 +63,3 @@ def _table_row(lane: LaneStatus, table: TableStatus) -> list[str]:
         f"{table.drift:.2f}",
         f"{table.calibration_error:.3f}" if table.drafter else "",
     ]
-
-
-def _table(rows: list[list[str]]) -> str:
-    rows = [[_printable(cell) or "-" for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _printable(text: str) -> str:
-    return "".join(filter(str.isprintable, text))

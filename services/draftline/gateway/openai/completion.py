@@ -166,5 +166,6 @@ def _usage(body: GenerationBody, choices: list[Choice], is_total: bool = True) -
         "completion_tokens_details": {
             "accepted_prediction_tokens": num_accepted,
             "rejected_prediction_tokens": sum(usage.num_kept for usage in outputs) - num_accepted,
+            "steps": sum(usage.num_steps for usage in outputs),
         },
     }

@@ -1,0 +1,181 @@
+"""A client of OpenAI's HTTP API that times what it is sent. It asks no more of a server than streamed usage."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from draftline.bench.report import Answer, Drafting
+from draftline.columns import printable
+from draftline.errors import DraftlineError
+
+Content = str | list[dict[str, str]]  # one user message, or a conversation
+
+_WARM_UP = "Name three rivers, and the seas that they flow into."
+_CONNECT_S = 10
+_SILENCE_S = 1800  # a request may wait long in an overloaded server's queue
+_MAX_EVENT_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Asking:
+    """What all requests share."""
+
+    max_tokens: int
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    ignore_eos: bool = False
+
+
+def base_url(url: str) -> str:
+    """People paste the root, the /v1 that SDKs take, or a whole route."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or parts.username is not None or parts.query:
+        raise DraftlineError("Use a URL such as http://127.0.0.1:8000, with no query. A key goes in --api-key.")
+    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+    return f"{parts.scheme}://{parts.netloc}{path}"
+
+
+@contextlib.asynccontextmanager
+async def open_endpoint(url: str, model: str | None = None, api_key: str | None = None) -> AsyncIterator["Endpoint"]:
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),  # a server may close an idle one just as it is used
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=aiohttp.ClientTimeout(connect=_CONNECT_S, sock_read=_SILENCE_S),
+        read_bufsize=_MAX_EVENT_BYTES,
+    ) as session:
+        yield Endpoint(session, base_url(url), model)
+
+
+class Endpoint:
+    def __init__(self, session: aiohttp.ClientSession, url: str, model: str | None) -> None:
+        self.url = url
+        self.model = model
+        self._session = session
+        self._is_chat = self._takes_salt = True
+
+    async def warm_up(self, asking: Asking) -> None:
+        """Also finds the model's name, whether it has a chat template, and whether `cache_salt` is allowed."""
+        self.model = self.model or await self._first_model()
+        errors = []
+        for self._is_chat, self._takes_salt in ((True, True), (True, False), (False, True), (False, False)):
+            if not (error := (await self.ask(_WARM_UP, asking, 0, "warm-up")).error):
+                return
+            errors.append(error)
+        raise DraftlineError(f"{self.url} doesn't answer a prompt. {errors[0]}")
+
+    async def _first_model(self) -> str:
+        try:
+            async with self._session.get(f"{self.url}/v1/models", timeout=aiohttp.ClientTimeout(30)) as response:
+                await _check(response)
+                return str((await response.json(content_type=None))["data"][0]["id"])
+        except _FAILURES as error:
+            raise DraftlineError(f"Can't list the models at {self.url}. {_explain(error)}") from error
+
+    async def ask(self, content: Content, asking: Asking, index: int, salt: str) -> Answer:
+        clock = asyncio.get_running_loop().time
+        sent_at, first_at, pieces, usage = clock(), None, [], None
+        route = "chat/completions" if self._is_chat else "completions"
+        try:
+            body = self._body(content, asking, index, salt)
+            async with self._session.post(f"{self.url}/v1/{route}", json=body) as response:
+                await _check(response)
+                async for event in _events(response):
+                    usage = event.get("usage") or usage
+                    for choice in event.get("choices") or ():
+                        pieces.append(piece := _text_of(choice))
+                        if first_at is None and (piece or choice.get("finish_reason")):
+                            first_at = clock()
+            if usage is None or first_at is None:
+                raise DraftlineError("The stream ended without its usage. The server must honour include_usage.")
+            num_tokens, num_prompt_tokens = int(usage["completion_tokens"]), int(usage["prompt_tokens"])
+            num_cached = int((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0)
+            counts = num_tokens, num_prompt_tokens, num_cached
+            return Answer(sent_at, first_at, clock(), *counts, _drafting_of(usage), "".join(pieces))
+        except _FAILURES as error:
+            return Answer(sent_at, clock(), clock(), 0, error=_explain(error))
+
+    def _body(self, content: Content, asking: Asking, index: int, salt: str) -> dict[str, Any]:
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        body = {
+            "model": self.model,
+            "messages": messages if self._is_chat else None,
+            "prompt": None if self._is_chat else "\n\n".join(message["content"] for message in messages),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "max_tokens": asking.max_tokens,
+            "temperature": asking.temperature,
+            "top_k": asking.top_k,
+            "top_p": asking.top_p,
+            # The same for every contender, so that they are timed on the same text.
+            "seed": ((asking.seed or 0) + index) % 2**63 if asking.temperature else None,
+            "ignore_eos": asking.ignore_eos or None,
+            "cache_salt": salt if self._takes_salt else None,
+        }
+        return {key: value for key, value in body.items() if value is not None}
+
+    async def draft_counters(self) -> tuple[int, int] | None:
+        """Draft tokens verified and accepted so far, as vLLM shows them on /metrics."""
+        names = [f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
+        with contextlib.suppress(*_FAILURES):
+            async with self._session.get(f"{self.url}/metrics", timeout=aiohttp.ClientTimeout(10)) as response:
+                await _check(response)
+                families = text_string_to_metric_families(await response.text())
+                samples = [sample for family in families for sample in family.samples if sample.name in names]
+            num_kept, num_accepted = (int(sum(s.value for s in samples if s.name == name)) for name in names)
+            return (num_kept, num_accepted) if samples else None
+        return None
+
+
+# The last four are what JSON of another shape gives.
+_FAILURES = (DraftlineError, aiohttp.ClientError, OSError, ValueError, LookupError, TypeError, AttributeError)
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        text = (await response.content.read(4096)).decode(errors="replace")
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            text = str(json.loads(text)["error"]["message"])
+        raise DraftlineError(f"HTTP {response.status}: {text}")
+
+
+async def _events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    async for line in response.content:
+        if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+            event = json.loads(data)
+            if error := event.get("error"):
+                raise DraftlineError(str(error.get("message") if isinstance(error, dict) else error))
+            yield event
+
+
+def _text_of(choice: dict[str, Any]) -> str:
+    delta = choice.get("delta") or {}
+    return str(
+        choice.get("text") or delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content") or ""
+    )
+
+
+def _drafting_of(usage: dict[str, Any]) -> Drafting | None:
+    details = usage.get("completion_tokens_details") or {}
+    if "steps" not in details:  # which only Draftline gives
+        return None
+    num_accepted = details["accepted_prediction_tokens"]
+    return Drafting(details["steps"], num_accepted + details["rejected_prediction_tokens"], num_accepted)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, DraftlineError | aiohttp.ClientError | OSError):
+        return printable(str(error) or type(error).__name__)[:300]
+    return "The reply is not in OpenAI's format."

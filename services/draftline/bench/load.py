@@ -1,0 +1,54 @@
+"""When requests are sent: by a closed loop of clients, or at a Poisson rate."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Load:
+    """One of the two is set."""
+
+    concurrency: int = 0
+    rate: float = 0.0  # requests a second
+
+    @property
+    def usual_num_requests(self) -> int:
+        return min(4 * self.concurrency, max(32, self.concurrency)) or 32
+
+    def __str__(self) -> str:
+        return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} client" + "s" * (self.concurrency > 1)
+
+
+def loads_of(concurrencies: list[int], rates: list[float]) -> list[Load]:
+    loads = [Load(concurrency=each) for each in concurrencies] + [Load(rate=each) for each in rates]
+    return list(dict.fromkeys(loads)) or [Load(concurrency=each) for each in (1, 4, 32)]
+
+
+async def drive(send: Callable[[int], Awaitable[T]], num_requests: int, load: Load, seed: int = 0) -> list[T]:
+    """Sends requests 0, 1, 2 and so on, and returns their answers in that order. Time is the event loop's."""
+    answers: dict[int, T] = {}
+    waiting = iter(range(num_requests))
+
+    async def one(index: int) -> None:
+        answers[index] = await send(index)
+
+    async def client() -> None:
+        for index in waiting:
+            await one(index)
+
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(min(load.concurrency, num_requests)):
+            tasks.create_task(client())
+        if load.rate:
+            loop, gaps = asyncio.get_running_loop(), random.Random(seed)
+            due = loop.time()
+            for index in waiting:
+                await asyncio.sleep(due - loop.time())  # to a fixed schedule, so that being late never lowers the rate
+                tasks.create_task(one(index))
+                due += gaps.expovariate(load.rate)
+    return [answers[index] for index in range(num_requests)]

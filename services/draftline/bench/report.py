@@ -1,0 +1,159 @@
+"""What was measured, summed up over the rounds, as a table or as JSON."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from draftline.bench.load import Load
+from draftline.columns import align
+
+FORMAT_VERSION = 1
+_PERCENTILES = (50, 95, 99)
+
+
+@dataclass(frozen=True)
+class Drafting:
+    num_steps: int  # in which a request got tokens
+    num_kept: int
+    num_accepted: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One request as its client saw it. Times are seconds on any one clock."""
+
+    sent_at: float
+    first_at: float
+    last_at: float
+    num_tokens: int
+    num_prompt_tokens: int = 0
+    num_cached_tokens: int = 0
+    drafting: Drafting | None = None  # None if the server doesn't say
+    text: str = ""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Run:
+    contender: str
+    load: Load
+    answers: Sequence[Answer]
+    drafting: Drafting | None = None  # of all answers, from a server that counts no finer
+
+    @property
+    def tokens_per_s(self) -> float:
+        """Of wall time, prefill included. A failed request's tokens don't count."""
+        elapsed_s = max(each.last_at for each in self.answers) - min(each.sent_at for each in self.answers)
+        return sum(each.num_tokens for each in self.answers if not each.error) / elapsed_s if elapsed_s else 0.0
+
+
+@dataclass(frozen=True)
+class Result:
+    """One contender at one load."""
+
+    contender: str
+    load: Load
+    tokens_per_s: float  # the median of the rounds
+    rounds: list[float]
+    speedup: float | None  # over the first contender
+    first_token_ms: dict[str, float]  # by percentile
+    per_token_ms: dict[str, float]  # each request's mean after its first token
+    tokens_per_step: float | None
+    wasted_rows: float | None  # rejected drafts, as a share of the rows verified outside prompts
+    cached_prompt_tokens: float  # as a share
+    same_text: float | None  # the share of answers that equal the first contender's
+    num_requests: int
+    num_failed: int
+    first_error: str
+
+
+def summarize(runs: Sequence[Run]) -> list[Result]:
+    """In the order in which loads, and contenders within them, first appear."""
+    by_load: dict[Load, dict[str, list[Run]]] = {}
+    for run in runs:
+        by_load.setdefault(run.load, {}).setdefault(run.contender, []).append(run)
+    return [
+        _result(rounds, next(iter(contenders.values())))
+        for contenders in by_load.values()
+        for rounds in contenders.values()
+    ]
+
+
+def _result(rounds: list[Run], baseline: list[Run]) -> Result:
+    answers = [answer for run in rounds for answer in run.answers]
+    good = [answer for answer in answers if not answer.error]
+    speed, base_speed = (statistics.median(run.tokens_per_s for run in each) for each in (rounds, baseline))
+    counts = [each.drafting for each in good if each.drafting] or [run.drafting for run in rounds if run.drafting]
+    num_steps, num_kept = sum(each.num_steps for each in counts), sum(each.num_kept for each in counts)
+    num_rejected = num_kept - sum(each.num_accepted for each in counts)
+    are_same = [
+        ours.text == theirs.text
+        for run in rounds
+        for ours, theirs in zip(run.answers, baseline[0].answers, strict=False)
+        if theirs.text and not ours.error and not theirs.error
+    ]
+    return Result(
+        contender=rounds[0].contender,
+        load=rounds[0].load,
+        tokens_per_s=speed,
+        rounds=[run.tokens_per_s for run in rounds],
+        speedup=speed / base_speed if base_speed else None,
+        first_token_ms=_percentiles_ms([each.first_at - each.sent_at for each in good]),
+        per_token_ms=_percentiles_ms(
+            [(each.last_at - each.first_at) / (each.num_tokens - 1) for each in good if each.num_tokens > 1]
+        ),
+        tokens_per_step=sum(each.num_tokens for each in good) / num_steps if num_steps else None,
+        wasted_rows=num_rejected / (num_steps + num_kept) if num_steps else None,
+        cached_prompt_tokens=sum(each.num_cached_tokens for each in good)
+        / max(1, sum(each.num_prompt_tokens for each in good)),
+        same_text=statistics.fmean(are_same) if are_same else None,
+        num_requests=len(answers),
+        num_failed=len(answers) - len(good),
+        first_error=next((answer.error for answer in answers if answer.error), ""),
+    )
+
+
+def _percentiles_ms(seconds: list[float]) -> dict[str, float]:
+    return {f"p{each}": 1000 * float(np.percentile(seconds, each)) for each in _PERCENTILES if seconds}
+
+
+def to_json(results: Sequence[Result], about: Mapping[str, Any]) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, **about, "results": [asdict(result) for result in results]}
+
+
+def describe(results: Sequence[Result]) -> str:
+    names = [
+        "LOAD",
+        "CONTENDER",
+        "TOKENS/S",
+        "RANGE",
+        "SPEED-UP",
+        "FIRST TOKEN MS",
+        "MS/TOKEN",
+        "TOKENS/STEP",
+        "WASTED",
+    ]
+    table = align([names, *map(_row, results)])
+    return (
+        f"{table}\n\nTimes are the percentiles {', '.join(map(str, _PERCENTILES))}. WASTED rows held rejected drafts."
+    )
+
+
+def _row(result: Result) -> list[str]:
+    def times(percentiles: dict[str, float]) -> str:
+        return " / ".join(f"{ms:.0f}" if ms >= 100 else f"{ms:.1f}" for ms in percentiles.values())
+
+    return [
+        str(result.load),
+        result.contender,
+        f"{result.tokens_per_s:.1f}",
+        f"{min(result.rounds):.1f} to {max(result.rounds):.1f}" if len(result.rounds) > 1 else "",
+        "" if result.speedup is None else f"{result.speedup:.2f}",
+        times(result.first_token_ms),
+        times(result.per_token_ms),
+        "" if result.tokens_per_step is None else f"{result.tokens_per_step:.2f}",
+        "" if result.wasted_rows is None else f"{result.wasted_rows:.0%}",
+    ]

@@ -1,0 +1,40 @@
+"""The files of --out and --plot."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from draftline.bench.plot import plot_results
+from draftline.bench.report import Result, describe, to_json
+from draftline.cli.settings import Settings
+from draftline.columns import printable
+from draftline.costs.plot import check_format
+from draftline.errors import DraftlineError
+
+
+def check_outputs(settings: Settings) -> None:
+    """Before the measuring, which would otherwise be lost."""
+    for path in filter(None, (settings.out, settings.plot)):
+        _check_writable(path)
+    if settings.plot:
+        if settings.out and settings.plot.resolve() == settings.out.resolve():
+            raise DraftlineError("--out and --plot name the same file. Give each its own.")
+        check_format(settings.plot)
+
+
+def _check_writable(path: Path) -> None:
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise DraftlineError(f"Can't write a file at {str(path)!r}. Choose another name or folder.")
+
+
+def publish(results: Sequence[Result], about: Mapping[str, Any], title: str, settings: Settings) -> None:
+    document, title = json.dumps(to_json(results, about), indent=2), printable(title)
+    print(document if settings.json else f"{title}\n\n{describe(results)}", flush=True)
+    if settings.out:
+        settings.out.parent.mkdir(parents=True, exist_ok=True)
+        settings.out.write_text(document + "\n")
+    if settings.plot:
+        plot_results(results, title, settings.plot)
