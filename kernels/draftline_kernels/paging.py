@@ -47,6 +47,8 @@ class LayerCache:
         self.values = torch.empty(num_blocks, num_kv_heads, BLOCK_TOKENS, head_dim, dtype=dtype, device=device)
         keys = torch.empty_like(self.values)
         self.keys = keys.mT if isinstance(kernels, Triton) else keys.view(keys.mT.shape)
+        self.shape = (num_blocks, num_kv_heads, head_dim, dtype)
+        self.addresses = (self.keys.data_ptr(), self.values.data_ptr())
 
 
 class Layout(ABC):
@@ -99,8 +101,7 @@ class TableLayout(Layout):
         num_heads = self.num_heads(qkv, cache)
         return (
             address(qkv, self.num_rows, (num_heads + 2 * cache.num_kv_heads) * cache.head_dim),
-            cache.keys.data_ptr(),
-            cache.values.data_ptr(),
+            *cache.addresses,
             *self._native,
             num_heads,
             cache.num_kv_heads,

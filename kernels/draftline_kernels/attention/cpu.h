@@ -7,7 +7,7 @@
 enum {
     TILE = 4,
     BLOCK_VECTORS = BLOCK_TOKENS / WIDTH,
-    VALUE_VECTORS = WIDTH == 8 ? 2 : 4, /* with TILE, as many sums as the registers hold */
+    VALUE_SUMS = WIDTH == 8 ? 8 : 16, /* as many as the registers hold */
 };
 
 typedef struct {
@@ -26,8 +26,8 @@ typedef struct {
     int dim;
 } Tile;
 
-static void score_tile(const Tile *t) {
-    const int last = (t->ends[TILE - 1] - 1) / BLOCK_TOKENS;
+INLINE void score_tile(const Tile *t, const int size) {
+    const int last = (t->ends[size - 1] - 1) / BLOCK_TOKENS;
     const float scale = 1.0f / sqrtf(t->dim);
     for (int block = t->starts[0] / BLOCK_TOKENS; block <= last; block++) {
         const float *keys = t->keys + t->blocks[block] * t->block_floats;
@@ -38,10 +38,10 @@ static void score_tile(const Tile *t) {
             __builtin_prefetch(next + i * BLOCK_TOKENS);
             UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
                 Floats key = load(keys + i * BLOCK_TOKENS + v * WIDTH);
-                UNROLL for (int q = 0; q < TILE; q++) sums[q][v] = fused(key, splat(t->queries[q][i]), sums[q][v]);
+                UNROLL for (int q = 0; q < size; q++) sums[q][v] = fused(key, splat(t->queries[q][i]), sums[q][v]);
             }
         }
-        UNROLL for (int q = 0; q < TILE; q++) UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+        UNROLL for (int q = 0; q < size; q++) UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
             store(t->scores[q] + block * BLOCK_TOKENS + v * WIDTH, sums[q][v] * scale);
     }
 }
@@ -64,34 +64,35 @@ static float soften(float *scores, int start, int end) {
     return 1.0f / sum_lanes(total);
 }
 
-INLINE void mix_values(const Tile *t, int column, const int vectors) {
-    Floats sums[TILE][VALUE_VECTORS] = {0};
-    const int end = t->ends[TILE - 1], last = (end - 1) / BLOCK_TOKENS;
+INLINE void mix_values(const Tile *t, int column, const int size, const int vectors) {
+    Floats sums[TILE][VALUE_SUMS] = {0};
+    const int end = t->ends[size - 1], last = (end - 1) / BLOCK_TOKENS;
     for (int at = t->starts[0]; at < end; at++) {
         const int block = at / BLOCK_TOKENS, within = at % BLOCK_TOKENS * t->dim + column;
         const float *value = t->values + t->blocks[block] * t->block_floats + within;
         const float *next = t->values + t->blocks[MIN(block + 1, last)] * t->block_floats + within;
         UNROLL for (int i = 0; i < vectors * WIDTH; i += 16) __builtin_prefetch(next + i);
         /* Unseen positions are skipped and not weighed by zero: a rejected draft's value may be NaN. */
-        const int seen_by_all = at >= t->starts[TILE - 1] && at < t->ends[0];
-        UNROLL for (int q = 0; q < TILE; q++) {
+        const int seen_by_all = at >= t->starts[size - 1] && at < t->ends[0];
+        UNROLL for (int q = 0; q < size; q++) {
             if (!seen_by_all && (at < t->starts[q] || at >= t->ends[q])) continue;
             Floats weight = splat(t->scores[q][at]);
             UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = fused(load(value + v * WIDTH), weight, sums[q][v]);
         }
     }
-    UNROLL for (int q = 0; q < TILE; q++) UNROLL for (int v = 0; v < vectors; v++)
+    UNROLL for (int q = 0; q < size; q++) UNROLL for (int v = 0; v < vectors; v++)
         store(t->outs[q] + column + v * WIDTH, sums[q][v] * t->scales[q]);
 }
 
-static void attend_tile(Tile *t, int count) {
-    score_tile(t);
-    for (int q = 0; q < TILE; q++)
+/* `size` is 1 or TILE. A lone query is plain decoding, which has the registers to read a value in one go. */
+INLINE void attend_tile(Tile *t, int count, const int size) {
+    score_tile(t, size);
+    for (int q = 0; q < size; q++)
         t->scales[q] = q < count ? soften(t->scores[q], t->starts[q], t->ends[q]) : t->scales[count - 1];
+    const int vectors = MIN(VALUE_SUMS / size, 64 / WIDTH);
     int column = 0;
-    for (; column + VALUE_VECTORS * WIDTH <= t->dim; column += VALUE_VECTORS * WIDTH)
-        mix_values(t, column, VALUE_VECTORS);
-    for (; column < t->dim; column += WIDTH) mix_values(t, column, 1);
+    for (; column + vectors * WIDTH <= t->dim; column += vectors * WIDTH) mix_values(t, column, size, vectors);
+    for (; column < t->dim; column += WIDTH) mix_values(t, column, size, 1);
 }
 
 /* One task per KV head and row, of which every TILE-th row of a sequence does the work. */
@@ -128,7 +129,8 @@ static void attend_rows(void *context, int task) {
             const int window_end = a->is_anchored ? p->positions[p->row_starts[sequence]] : p->positions[row] + 1;
             tile.starts[q] = a->window ? MAX(0, window_end - a->window) : 0;
         }
-        attend_tile(&tile, count);
+        if (count == 1) attend_tile(&tile, 1, 1);
+        else attend_tile(&tile, count, TILE);
     }
 }
 

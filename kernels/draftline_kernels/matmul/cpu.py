@@ -7,6 +7,7 @@ from torch.nn import functional
 from draftline_kernels.native import Variant, address, extension, huge_pages
 
 FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
+_INPUT_STEP = 4  # as in kernels.h
 
 
 class PackedLinear:
@@ -37,12 +38,19 @@ class PackedLinear:
             for part in weights
         ]
         sources = _into_panels(torch.cat(rows), width, gated)[:, order].contiguous()
-        self._panels = huge_pages.empty((len(sources), self._num_inputs, 4 * width), dtype)
+        num_pairs = -(-self._num_inputs // _INPUT_STEP) * _INPUT_STEP // 2
+        self._panels = huge_pages.empty((2, 2, len(sources), num_pairs, 2 * width), dtype)
         extension.pack(
             variant.index, sources.data_ptr(), self._panels.data_ptr(), len(sources), self._num_inputs, self._format
         )
         self._scales = None if scales is None else _into_panels(scales, width, gated).contiguous()
         self._bias = None if bias is None else _into_panels(bias.float(), width, gated).contiguous()
+        self.shape = (self._num_outputs, self._num_inputs)
+
+    def native_args(self) -> tuple[int, int, int, int]:
+        """The Product of kernels.h."""
+        scales, bias = (0 if each is None else each.data_ptr() for each in (self._scales, self._bias))
+        return self._panels.data_ptr(), scales, bias, self._format
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         num_rows = x.shape[0]
@@ -50,9 +58,7 @@ class PackedLinear:
         extension.matmul(
             self._variant.index,
             address(x, num_rows, self._num_inputs),
-            self._panels.data_ptr(),
-            0 if self._scales is None else self._scales.data_ptr(),
-            0 if self._bias is None else self._bias.data_ptr(),
+            *self.native_args()[:3],
             address(residual, num_rows, self._num_outputs),
             out.data_ptr(),
             num_rows,
@@ -65,7 +71,9 @@ class PackedLinear:
 
     def lookup(self, ids: Tensor) -> Tensor:
         size = len(self._places)
-        rows = self._panels[ids // size, :, self._places[ids % size]]
+        places = self._places[ids % size]
+        pairs = self._panels[places // (size // 2), :, ids // size, :, places % (size // 2)]  # [ids, 2, inputs / 2]
+        rows = pairs.transpose(1, 2).flatten(1)[:, : self._num_inputs]
         return rows if self._scales is None else rows * self._scales.view(-1, 1)[ids]
 
 

@@ -5,11 +5,12 @@
 #include <stdint.h>
 
 enum { BFLOAT16, FLOAT16, FLOAT32, INT8 }; /* how weights are stored */
+enum { INPUT_STEP = 4 };                   /* packed weights are padded to a multiple of this many inputs */
 enum { BLOCK_TOKENS = 16 };                /* tokens in one block of the KV cache */
 
 typedef struct {
     const float *x;        /* [rows, depth] */
-    const void *weights;   /* [panels, depth, 4 * WIDTH] */
+    const void *weights;   /* [2 halves, 2 parities of the input, panels, depth / 2, 2 * WIDTH] */
     const float *scales;   /* [panels, 4 * WIDTH], or NULL */
     const float *bias;     /* [panels, 4 * WIDTH], or NULL */
     const float *residual; /* [rows, columns], or NULL */
@@ -19,7 +20,7 @@ typedef struct {
 
 typedef struct {
     const char *const *sources; /* [panels, 4 * WIDTH]: the weights of the column at each place, or NULL for zeros */
-    char *packed;               /* [panels, depth, 4 * WIDTH] */
+    char *packed;               /* as MatmulArgs has them */
     int panels, depth, format;
 } PackArgs;
 
@@ -57,6 +58,30 @@ typedef struct {
     int sees_ahead, is_anchored;
 } AttentionArgs;
 
+/* These two are rows of a table of 64-bit words. */
+typedef struct {
+    const void *weights;
+    const float *scales, *bias;
+    int64_t format;
+} Product;
+
+typedef struct {
+    const float *input_norm, *mlp_norm, *q_norm, *k_norm;
+    int64_t window;
+    Product qkv, output, gate_up, down;
+} DecoderLayer;
+
+typedef struct {
+    PagedArgs paged;            /* its qkv is room to work in */
+    const DecoderLayer *layers; /* [count] */
+    float *const *caches;       /* [count, 2]: keys and values */
+    const float *cos, *sin;     /* [rows, head_dim / 2] */
+    float *x;                   /* [rows, hidden], changed in place */
+    float *normed, *wide;       /* room to work in: [rows, hidden] and [rows, max(heads * head_dim, inner)] */
+    int count, hidden, inner;
+    float eps;
+} DecoderArgs;
+
 typedef struct {
     const float *logits; /* [rows, vocab] */
     const int64_t *keys; /* [rows, 3]: whether to add noise, and the two halves of its key */
@@ -74,6 +99,7 @@ typedef struct {
     int (*norm)(const NormArgs *);
     int (*rotary)(const RotaryArgs *);
     int (*attention)(const AttentionArgs *);
+    int (*decoder)(const DecoderArgs *);
     int (*pick)(const PickArgs *);
 } Variant;
 

@@ -68,6 +68,9 @@ KERNEL(rotary, RotaryArgs, "O&O&O&O&O&f", to_paged, &a.paged, ADDRESS(a.cos), AD
        ADDRESS(a.k_norm), &a.eps)
 KERNEL(attention, AttentionArgs, "O&O&i|pp", to_paged, &a.paged, ADDRESS(a.out), &a.window, &a.sees_ahead,
        &a.is_anchored)
+KERNEL(decoder, DecoderArgs, "O&O&O&O&O&O&O&O&iiif", to_paged, &a.paged, ADDRESS(a.layers), ADDRESS(a.caches),
+       ADDRESS(a.cos), ADDRESS(a.sin), ADDRESS(a.x), ADDRESS(a.normed), ADDRESS(a.wide), &a.count, &a.hidden,
+       &a.inner, &a.eps)
 KERNEL(pick, PickArgs, "O&O&O&O&ii", ADDRESS(a.logits), ADDRESS(a.keys), ADDRESS(a.picks),
        ADDRESS(a.confidences), &a.rows, &a.vocab)
 
@@ -91,6 +94,7 @@ static PyMethodDef methods[] = {
     {"norm", py_norm, METH_VARARGS, NULL},
     {"rotary", py_rotary, METH_VARARGS, NULL},
     {"attention", py_attention, METH_VARARGS, NULL},
+    {"decoder", py_decoder, METH_VARARGS, NULL},
     {"pick", py_pick, METH_VARARGS, NULL},
     {"variants", py_variants, METH_NOARGS, "(name, width) of each variant that this CPU runs, fastest first."},
     {"set_threads", py_set_threads, METH_VARARGS, "Returns the number of threads that will be used."},

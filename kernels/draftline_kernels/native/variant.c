@@ -3,6 +3,7 @@
 #include "vector.h"
 
 #include "../attention/cpu.h"
+#include "../decoder/cpu.h"
 #include "../matmul/cpu.h"
 #include "../norm/cpu.h"
 #include "../pick/cpu.h"
@@ -10,7 +11,7 @@
 
 #define QUOTE(name) #name
 #define DEFINE_VARIANT(name) \
-    const Variant variant_##name = {QUOTE(name), WIDTH, pack, matmul, norm, rotary, attention, pick}
+    const Variant variant_##name = {QUOTE(name), WIDTH, pack, matmul, norm, rotary, attention, decoder, pick}
 #define EXPAND_AND_DEFINE(name) DEFINE_VARIANT(name)
 
 EXPAND_AND_DEFINE(VARIANT);

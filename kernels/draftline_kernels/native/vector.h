@@ -67,6 +67,17 @@ INLINE Floats fused(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+/* The same, in the sum's own register. In an unrolled loop GCC otherwise moves sums about until it spills them. */
+INLINE void accumulate(Floats *sum, Floats a, Floats b) {
+#if defined(USE_AVX512) || defined(USE_AVX2)
+    Floats held = *sum;
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
+    *sum = held;
+#else
+    *sum = fused(a, b, *sum);
+#endif
+}
+
 INLINE Floats load_float16(const void *from) {
 #if defined(USE_AVX512)
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));

@@ -1,7 +1,6 @@
 """Turns a checkpoint's tensors into operations on a backend."""
 
-import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,11 +9,20 @@ from torch import Tensor
 from draftline.runtime.architecture import Architecture
 from draftline.runtime.backend import Backend
 from draftline.runtime.weights import Weights
+from draftline_kernels.choice import Kernels
 from draftline_kernels.experts import ExpertMlps, expert_mlps
 from draftline_kernels.matmul import Linear, linear
 from draftline_kernels.norm import rms_norm
 
-Norm = Callable[[Tensor], Tensor]
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor
+    eps: float
+    kernels: Kernels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, self.kernels)
 
 
 @dataclass(frozen=True)
@@ -33,8 +41,7 @@ class Builder:
         return None if tensor is None else tensor.to(self.backend.device, self.backend.weight_dtype(tensor.dtype))
 
     def norm(self, name: str) -> Norm:
-        weight = self.vector(f"{name}.weight")
-        return functools.partial(rms_norm, weight=weight, eps=self.architecture.eps, kernels=self.backend.kernels)
+        return Norm(self.vector(f"{name}.weight"), self.architecture.eps, self.backend.kernels)
 
     def expert_mlps(self, names: list[str]) -> ExpertMlps:
         weights = (self._matrices(f"{name}.{part}_proj" for part in ("gate", "up", "down")) for name in names)

@@ -7,6 +7,7 @@ from torch import Tensor
 from draftline.runtime.builder import Builder
 from draftline.runtime.mlp import MixtureOfExperts, Mlp
 from draftline.runtime.weights import Weights
+from draftline_kernels.decoder import DenseLayer
 from draftline_kernels.paging import LayerCache, Layout
 from draftline_kernels.rotary import rotate_and_store
 
@@ -63,6 +64,12 @@ class Layer:
         self._mlp_norm = build.norm(f"{name}.post_attention_layernorm")
         experts = architecture.experts_in(index)
         self._mlp = MixtureOfExperts(build, f"{name}.mlp", experts) if experts else Mlp(build, f"{name}.mlp")
+
+    def as_dense(self) -> DenseLayer | None:
+        if not isinstance(self._mlp, Mlp):
+            return None
+        products = (self._qkv, self._output, self._mlp.gate_up, self._mlp.down)
+        return DenseLayer(self.input_norm.weight, self._qk_norms, self._mlp_norm.weight, self.window, products)
 
     def store(self, normed: Tensor, cache: LayerCache, rows: Rows) -> Tensor:
         """Writes the rows' keys and values to the cache, and returns what `attend` takes."""

@@ -11,11 +11,11 @@ from draftline.runtime.builder import Builder
 
 class Mlp:
     def __init__(self, build: Builder, name: str) -> None:
-        self._gate_up = build.linear(f"{name}.gate_proj", f"{name}.up_proj", gated=True)
-        self._down = build.linear(f"{name}.down_proj")
+        self.gate_up = build.linear(f"{name}.gate_proj", f"{name}.up_proj", gated=True)
+        self.down = build.linear(f"{name}.down_proj")
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._down(self._gate_up(x), residual)
+        return self.down(self.gate_up(x), residual)
 
 
 class MixtureOfExperts:

@@ -5,6 +5,7 @@ transformers, because a small drafter's step there is mostly the overhead of its
 """
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import Protocol
 
 import torch
@@ -15,9 +16,10 @@ from draftline.runtime.backend import Backend
 from draftline.runtime.builder import Builder
 from draftline.runtime.graphs import Graphs, capture
 from draftline.runtime.kv_cache import KvCache
-from draftline.runtime.layer import Layer, Rope
+from draftline.runtime.layer import Layer, Rope, Rows
 from draftline.runtime.weights import Weights
 from draftline_kernels.attention import attend
+from draftline_kernels.decoder import Stack
 from draftline_kernels.matmul import linear
 from draftline_kernels.paging import LayerCache, Layout, Span
 from draftline_kernels.tiling import lay_out
@@ -50,6 +52,9 @@ class Model:
             self.embedding = linear([embedding], None, None)
         del embedding, head
         self._layers = [Layer(build, f"model.layers.{index}", index) for index in range(architecture.num_layers)]
+        dense = [each for layer in self._layers if (each := layer.as_dense())]
+        is_dense = len(dense) == len(self._layers)
+        self._stack = Stack.of(dense, architecture.head_dim, architecture.eps, backend.kernels) if is_dense else None
         self._norm = build.norm("model.norm")
         self._rope = Rope(build)
         self._graphs: Graphs | None = None
@@ -105,14 +110,23 @@ class Model:
     ) -> dict[int, Tensor]:
         num_layers, rows = len(self._layers), self._rope.rows(layout)
         x = self.embedding.lookup(token_ids).to(self.backend.dtype).contiguous()
+        num_whole = num_layers - (wanted is not None)
         states = {}
-        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            if index in tapped:
-                states[index] = x
-            qkv = layer.store(layer.input_norm(x), cache, rows)
-            kept = wanted if index == num_layers - 1 else None
-            if kept is not None and not len(kept):
+        for first, end in pairwise(sorted({0, num_whole, *(id_ for id_ in tapped if id_ < num_whole)})):
+            states[first], x = x, self._run(x, range(first, end), caches, rows)
+        if wanted is not None:
+            states[num_whole], layer = x, self._layers[-1]
+            qkv = layer.store(layer.input_norm(x), caches[-1], rows)
+            if not len(wanted):
                 return states
-            attended = attend(qkv, cache, layout, layer.window, self.backend.kernels)
-            x = layer.finish(x, attended) if kept is None else layer.finish(x[kept], attended[kept])
+            x = layer.finish(x[wanted], attend(qkv, caches[-1], layout, layer.window, self.backend.kernels)[wanted])
         return states | {num_layers: x, num_layers + 1: self._norm(x)}
+
+    def _run(self, x: Tensor, indices: range, caches: Sequence[LayerCache], rows: Rows) -> Tensor:
+        if self._stack:
+            return self._stack.run(x, indices, caches, rows.layout, rows.angles)
+        for index in indices:
+            layer, cache = self._layers[index], caches[index]
+            qkv = layer.store(layer.input_norm(x), cache, rows)
+            x = layer.finish(x, attend(qkv, cache, rows.layout, layer.window, self.backend.kernels))
+        return x

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from draftline.checkpoint import Checkpoint
 from draftline.errors import DraftlineError
+from draftline.runtime import backend
 from draftline.runtime.loading import LoadOptions, load_model
+from draftline_kernels.decoder import Stack
 from draftline_kernels.paging import Span
 from tests.support import reference
 from tests.support.models import ARCHITECTURES
@@ -39,6 +42,18 @@ def edit_config(folder, **changes):
 def test_the_default_path_gives_transformers_logits(zoo, kind, stored):
     model = zoo.model(kind, dtype=stored)
     torch.testing.assert_close(logits_of(model), reference.logits(model, TOKENS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("may_quantize", [False, True])
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_the_layer_loop_in_c_gives_the_same_bits_as_that_in_python(zoo, monkeypatch, kind, may_quantize):
+    monkeypatch.setenv("DRAFTLINE_KERNELS", "portable4")
+    monkeypatch.setattr(backend, "_cpu_kernels", backend._cpu_kernels.__wrapped__)
+    with mock.patch.object(Stack, "run", autospec=True, side_effect=Stack.run) as run:
+        in_c = logits_of(zoo.model(kind), may_quantize=may_quantize)
+    assert run.called == ("moe" not in kind and "glm" not in kind)
+    monkeypatch.setattr(Stack, "of", lambda *args: None)
+    assert torch.equal(in_c, logits_of(zoo.model(kind), may_quantize=may_quantize))
 
 
 def test_shards_load_and_so_does_a_config_with_a_byte_order_mark(zoo, tmp_path):
