@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 from dataclasses import asdict, fields
+from typing import Any
 
 from draftline.bench.endpoint import Asking, open_endpoint
 from draftline.bench.load import loads_of
@@ -29,7 +30,8 @@ async def run(settings: Settings) -> None:
     prompts = [prompt.content for name in settings.prompts for prompt in read_prompts(name)]
     asking = Asking(**{field.name: getattr(settings, field.name) for field in fields(Asking)})
     workload = Workload(prompts or built_in_prompts(), asking, settings.num_prompts)
-    about = {"model": settings.model, "prompts": settings.prompts or "built-in", "request": asdict(asking)}
+    about: dict[str, Any] = {"model": settings.model, "prompts": settings.prompts or "built-in"}
+    about["request"] = asdict(asking)
 
     others = []
     for url in dict.fromkeys(settings.urls):
