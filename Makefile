@@ -53,7 +53,8 @@ proto: .venv/.installed-dev
 
 bench: install programs
 	$(BIN)/python benchmarks/kernel.py
-	$(BIN)/python benchmarks/one_client.py --model $(MODEL) --draft $(DRAFT) --prompts examples/prompts.txt
+	$(BIN)/python benchmarks/step.py --model $(MODEL)
+	$(BIN)/draftline bench $(MODEL) --draft suffix --draft $(DRAFT) --max-tokens 64 --rounds 1
 	$(BIN)/python benchmarks/scheduler.py
 
 programs: cluster-programs

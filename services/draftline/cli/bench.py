@@ -27,11 +27,9 @@ async def run(settings: Settings) -> None:
     if settings.policies and not settings.model:
         raise UsageError("--policy needs MODEL, since a server at --url keeps its own. Give MODEL, or remove --policy.")
     check_outputs(settings)
-    prompts = [prompt.content for name in settings.prompts for prompt in read_prompts(name)]
-    asking = Asking(**{field.name: getattr(settings, field.name) for field in fields(Asking)})
-    workload = Workload(prompts or built_in_prompts(), asking, settings.num_prompts)
+    workload = workload_of(settings)
     about: dict[str, Any] = {"model": settings.model, "prompts": settings.prompts or "built-in"}
-    about["request"] = asdict(asking)
+    about["request"] = asdict(workload.asking)
 
     others = []
     for url in dict.fromkeys(settings.urls):
@@ -47,7 +45,7 @@ async def run(settings: Settings) -> None:
         async with contextlib.AsyncExitStack() as stack:
             ours = []
             if settings.model:
-                policies = list(dict.fromkeys(settings.policies)) or [Policy("off"), Policy("adaptive")]
+                policies = policies_of(settings)
                 server = await stack.enter_async_context(own_server(settings, policies))
                 ours = [Contender(str(policy), functools.partial(server.under, policy)) for policy in policies]
                 about |= {"drafts": settings.draft, "device": await server.device()}
@@ -60,6 +58,16 @@ async def run(settings: Settings) -> None:
                 results, about, " on ".join(str(about[key]) for key in ("model", "device") if key in about), settings
             )
     _check(results)
+
+
+def policies_of(settings: Settings) -> list[Policy]:
+    return list(dict.fromkeys(settings.policies)) or [Policy("off"), Policy("adaptive")]
+
+
+def workload_of(settings: Settings) -> Workload:
+    prompts = [prompt.content for name in settings.prompts for prompt in read_prompts(name)]
+    asking = Asking(**{field.name: getattr(settings, field.name) for field in fields(Asking)})
+    return Workload(prompts or built_in_prompts(), asking, settings.num_prompts)
 
 
 def _check(results: list[Result]) -> None:

@@ -17,6 +17,7 @@ from draftline.client import AsyncClient
 from draftline.errors import DraftlineError
 from draftline.selector.policy import Policy
 from draftline.transport import check_port, join_address
+from draftline_proto.v1.status_pb2 import LaneStatus
 
 _LOOPBACK = "127.0.0.1"
 _SWITCH_S = 60
@@ -27,8 +28,11 @@ class OwnServer:
     _settings: Settings
     _client: AsyncClient
 
+    async def lanes(self) -> list[LaneStatus]:
+        return list((await self._client.status()).lanes)
+
     async def device(self) -> str:
-        return ", ".join(sorted({lane.identity.device for lane in (await self._client.status()).lanes}))
+        return ", ".join(sorted({lane.identity.device for lane in await self.lanes()}))
 
     @contextlib.asynccontextmanager
     async def under(self, policy: Policy) -> AsyncIterator[Endpoint]:
@@ -36,7 +40,7 @@ class OwnServer:
             _write_policy(path, policy)
         try:
             async with asyncio.timeout(_SWITCH_S):
-                while {lane.selector.policy for lane in (await self._client.status()).lanes} != {str(policy)}:
+                while {lane.selector.policy for lane in await self.lanes()} != {str(policy)}:
                     await asyncio.sleep(POLL_S)
         except TimeoutError:
             raise DraftlineError(f"The server didn't change to {policy}. See its log above.") from None
