@@ -3,15 +3,14 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 
-from draftline.errors import DraftlineError
-from draftline.packed import Entry, check_one_each, split, unpack_batch
+from draftline.packed import Entry
 from draftline.runtime.backend import recover_memory
 from draftline.runtime.kv_cache import CachedSequence
 from draftline.runtime.loading import LoadedModel, mark_eager
 from draftline.runtime.model import Tap
 from draftline.runtime.sampling import verify_drafts
+from draftline.verifier.engine import TOO_LONG, unpack_request
 from draftline.verifier.logprobs import score, take_logprobs
 from draftline.verifier.prompt_scores import PromptScorer, wants_scores
 from draftline_kernels.paging import BLOCK_TOKENS
@@ -67,7 +66,7 @@ class TorchEngine:
         self._cache.assume_computed(entry)
 
     def verify(self, request: VerifyRequest) -> VerifyResponse:
-        entries, drafts = self._unpack(request)
+        entries, drafts = unpack_request(request, self.vocab_size)
         for sequence_id in request.batch.released_ids:
             self._cache.release(sequence_id)
 
@@ -92,23 +91,13 @@ class TorchEngine:
         response.num_free_tokens = self._cache.num_free_tokens
         return response
 
-    def _unpack(self, request: VerifyRequest) -> tuple[list[Entry], list[list[int]]]:
-        batch = request.batch
-        check_one_each(batch.sequence_ids, max_rows=request.max_rows, depths=request.depths)
-        if 0 in request.max_rows:
-            raise DraftlineError("max_rows must be at least 1.")
-        if max(batch.token_ids, default=0) >= self.vocab_size:
-            raise DraftlineError(f"A token id lies past the vocabulary of {self.vocab_size}.")
-        drafts = split(request.draft_token_ids, request.depths)
-        return unpack_batch(batch), [list(takewhile(self.vocab_size.__gt__, draft)) for draft in drafts]
-
     def _make_room(self, works: list[_Work], response: VerifyResponse) -> list[_Work]:
         """Gives blocks to committed tokens, at the cost of the newest sequences, and what is left to drafts."""
         cache = self._cache
         preempted = set()
         for work in works:
             if work.sequence.length > min(cache.num_tokens, self._loaded.max_model_len):
-                response.failures[work.sequence_id] = "The sequence is longer than the context or the KV cache."
+                response.failures[work.sequence_id] = TOO_LONG
                 continue
             if work.sequence_id not in preempted:
                 self._skip_known(work)
