@@ -61,7 +61,8 @@ def plain(smol):
     llm = LLM(SMOL, dtype="float32", enforce_eager=True, max_model_len=256, kv_cache_memory_bytes=1 << 26)
     params = SamplingParams(temperature=0, max_tokens=NUM_TOKENS, ignore_eos=True)
     answers = llm.chat([[{"role": "user", "content": text}] for text in QUESTIONS], params, use_tqdm=False)
-    return [(list(answer.prompt_token_ids), list(answer.outputs[0].token_ids)) for answer in answers]
+    # Yielded, to keep `llm` alive: its end destroys the process groups that all engines in a process share.
+    yield [(list(answer.prompt_token_ids), list(answer.outputs[0].token_ids)) for answer in answers]
 
 
 @contextlib.asynccontextmanager

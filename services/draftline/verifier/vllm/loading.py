@@ -6,6 +6,7 @@ import difflib
 import json
 import logging
 import os
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -39,6 +40,7 @@ _MAX_TEMPERATURE = 2
 
 def load_vllm(target: Checkpoint, options: VllmOptions) -> "VllmEngine":
     os.environ.update(DEFAULT_VARIABLES | dict(os.environ) | _FIXED_VARIABLES)
+    warnings.filterwarnings("ignore", category=FutureWarning, module="vllm")  # meant for its developers
     if log.isEnabledFor(logging.DEBUG):
         logging.getLogger("vllm").setLevel(logging.INFO)
     target.context_limit(options.max_model_len)
