@@ -52,6 +52,7 @@ def submit(plane):
         ({"lanes": [{"gpus": 1}, {"gpus": 0}]}, "Duplicate value"),
         ({"lanes": [{"minReplicas": 3, "maxReplicas": 2}]}, "minReplicas is above maxReplicas"),
         ({"lanes": [{"gpus": 2}]}, "The torch engine runs on one device"),
+        ({"engine": "vllm", "drafts": ["suffix", "mtp"]}, "runs no attached drafter"),
         ({"lanes": [{"resources": {"limits": {"nvidia.com/gpu": 1}}}]}, "Ask for GPUs with gpus"),
         ({"lanes": [{"resources": {"limits": {"memory": "8GB"}}}]}, "should match"),
         ({"otlpEndpoint": "collector:4317"}, "should match"),

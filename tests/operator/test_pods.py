@@ -13,6 +13,7 @@ EVERYTHING = {
     "drafts": ["suffix", "/models/draft"],
     "servedModelName": AWKWARD,
     "maxStepSlowdown": 2.5,
+    "engine": "vllm",
     "engineArgs": {"text": "a=b c", "count": 3, "switch": True},
     "dtype": "bfloat16",
     "loadFormat": "dummy",
@@ -119,16 +120,26 @@ def test_pods_get_no_service_links_and_time_to_drain(world):
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"), [({}, "tensor_parallel_size=4"), ({"pipeline_parallel_size": 4}, "pipeline_parallel_size=4")]
+    ("gpus", "of_model", "of_group", "expected"),
+    [
+        (0, {}, {}, []),
+        (4, {}, {}, ["tensor_parallel_size=4"]),
+        (4, {"decode_context_parallel_size": 2}, {}, ["decode_context_parallel_size=2", "tensor_parallel_size=4"]),
+        (4, {"tensor_parallel_size": 8}, {"tensor-parallel-size": 2}, ["tensor_parallel_size=2"]),
+    ],
 )
-def test_several_gpus_get_shared_memory_and_the_engine_is_told(given, expected):
-    world = World(nodes=[node("gpu", "H100", 8)], engine="vllm", engineArgs=given, lanes=[{"gpus": 4}], drafts=["mtp"])
+def test_vllm_gets_shared_memory_and_is_told_of_its_gpus(gpus, of_model, of_group, expected):
+    lanes = [{"gpus": gpus, "engineArgs": of_group}]
+    world = World(nodes=[node("gpu", "H100", 8)], engine="vllm", engineArgs=of_model, lanes=lanes)
+    [job] = [job for job in world.all("Job") if "--role=verifier" in container(job)["args"]]
 
-    for workload in (world.one("Deployment", "lane"), world.one("Job")):
-        assert [arg for arg in container(workload)["args"] if "--engine-arg" in arg] == [f"--engine-arg={expected}"]
-        assert container(workload)["resources"] == {"limits": {"nvidia.com/gpu": "4"}}
+    assert settings_of(world, "lane").engine_arg == expected
+    for workload in (world.one("Deployment", "lane"), job):
+        assert "--engine=vllm" in container(workload)["args"]
+        assert container(workload).get("resources") == ({"limits": {"nvidia.com/gpu": "4"}} if gpus else None)
         assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod_spec(workload)["volumes"]
-    assert world.one("CostTable")["spec"]["parallelism"] == 4
+        assert {"name": "shm", "mountPath": "/dev/shm"} in container(workload)["volumeMounts"]
+    assert world.table_of(job)["spec"]["parallelism"] == max(1, gpus)
 
 
 def test_a_change_of_policy_touches_no_pod():

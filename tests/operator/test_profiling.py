@@ -97,8 +97,9 @@ def test_the_job_of_a_type_that_has_gone_is_given_up():
     "change",
     [
         {"image": "draftline:2"},
-        {"engine": "vllm"},
+        {"engine": "vllm", "drafts": ["suffix"], "drafters": {"maxReplicas": 0}},
         {"engineArgs": {"x": 1}},
+        {"env": [{"name": "VLLM_ATTENTION_BACKEND", "value": "FLASHINFER"}]},
         {"dtype": "float16"},
         {"drafts": ["mtp", "org/eagle"], "drafters": {"maxReplicas": 0}},
     ],

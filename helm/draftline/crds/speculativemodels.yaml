@@ -58,8 +58,11 @@ spec:
                   message: Folders under /models come from a volume. Set modelVolume.claimName.
                   fieldPath: .modelVolume
                 - rule: self.engine != 'torch' || self.lanes.all(group, group.gpus <= 1)
-                  message: The torch engine runs on one device. Give each lane one GPU, or choose another engine.
+                  message: The torch engine runs on one device. Give each lane one GPU, or set engine to vllm.
                   fieldPath: .lanes
+                - rule: self.engine != 'vllm' || !('mtp' in self.drafts)
+                  message: The vllm engine runs no attached drafter. Use suffix or a draft model, or set engine to torch.
+                  fieldPath: .drafts
               properties:
                 target:
                   description: A hub name, or the absolute path of a folder. modelVolume is mounted at /models.

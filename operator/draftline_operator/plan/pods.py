@@ -35,9 +35,9 @@ def model_args(observed: Observed, revision: Revision, worker: Worker) -> list[s
     args = checkpoint_args(observed, revision)
     args += flags(draft=spec.drafts, dtype=spec.dtype, device="cuda" if worker.gpus else "cpu")
     if isinstance(worker, Group):
-        given = spec.engine_args | worker.engine_args
-        if worker.gpus > 1 and not any(key.replace("-", "_").endswith("_parallel_size") for key in given):
-            given["tensor_parallel_size"] = worker.gpus
+        # A key has two spellings, and a group's must win over the model's in either.
+        layers = [{"tensor_parallel_size": worker.gpus}] * (worker.gpus > 1) + [spec.engine_args, worker.engine_args]
+        given = {key.lstrip("-").replace("-", "_"): value for layer in layers for key, value in layer.items()}
         pairs = [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in given.items()]
         args += flags(engine=spec.engine, engine_arg=sorted(pairs))
     return args
@@ -103,7 +103,7 @@ def worker_container(
     resources = dict(worker.resources)
     if worker.gpus:
         resources["limits"] = resources.get("limits", {}) | {worker.gpu_resource: str(worker.gpus)}
-    mounts = [{"name": "shm", "mountPath": "/dev/shm"}] * (worker.gpus > 1)
+    mounts = [{"name": "shm", "mountPath": "/dev/shm"}] * _shares_memory(observed, worker)
     return model_container(observed, name, command, resources, env, mounts=mounts, **more)
 
 
@@ -122,7 +122,7 @@ def template(
         else {"name": "models", "emptyDir": {}},
         *more.pop("volumes", []),
     ]
-    if isinstance(placement, Worker) and placement.gpus > 1:
+    if _shares_memory(observed, placement):
         volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
     annotations = spec.pod_annotations | more.pop("annotations", {})
     pod = {
@@ -143,6 +143,11 @@ def template(
         "metadata": compact(labels=spec.pod_labels | labels, annotations=annotations),
         "spec": compact(**pod | more),
     }
+
+
+def _shares_memory(observed: Observed, placement: Placement) -> bool:
+    """vLLM's workers talk through /dev/shm, on a CPU too, and a container's own holds only 64 MB."""
+    return isinstance(placement, Group) and observed.spec.engine == "vllm"
 
 
 def _literal(text: str) -> str:

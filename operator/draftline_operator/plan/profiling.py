@@ -28,7 +28,7 @@ from draftline_operator.plan.state import Event, Observed, Plan, Revision
 from draftline_operator.spec import Worker
 
 _MAX_CONFIG_BYTES = 1_000_000  # a ConfigMap holds 1 MiB
-_SPEED_VARIABLES = ("OMP_NUM_THREADS", "DRAFTLINE_KERNELS")
+_SPEED_VARIABLES = ("OMP_NUM_THREADS", "DRAFTLINE_KERNELS", "VLLM_")  # how their names begin
 # What a table may be doing, from what most needs telling to what least does.
 _URGENCY = ("Invalid", "JobFailed", "NoRoom", "Measuring", "Queued")
 
@@ -146,7 +146,7 @@ def _recipe(observed: Observed, revision: Revision, role: str, worker: Worker) -
     """A hash of what a worker's times depend on, but for its node. Groups that agree in it share their tables."""
     spec = observed.spec
     devices = [worker.gpu_resource, worker.gpus] if worker.gpus else dig(worker.resources, "limits", "cpu")
-    variables = [variable for variable in spec.env if variable["name"] in _SPEED_VARIABLES]
+    variables = [variable for variable in spec.env if variable["name"].startswith(_SPEED_VARIABLES)]
     image = spec.image or observed.settings.image
     return digest(role, image, pods.model_args(observed, revision, worker), devices, variables)
 
