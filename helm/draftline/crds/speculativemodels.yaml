@@ -61,7 +61,7 @@ spec:
                   message: The torch engine runs on one device. Give each lane one GPU, or set engine to vllm.
                   fieldPath: .lanes
                 - rule: self.engine != 'vllm' || !('mtp' in self.drafts)
-                  message: The vllm engine runs no attached drafter. Use suffix or a draft model, or set engine to torch.
+                  message: The vllm engine runs no attached drafter. Use suffix, a draft model, or engine torch.
                   fieldPath: .drafts
               properties:
                 target:
