@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from draftline import rpc
-from tests.services.verifier.test_conformance import LONG
+from tests.services.verifier.support import LONG
 from tests.support import reference
 from tests.support.stack import eventually, open_stack
 from tests.support.tokenizers import EOS

@@ -14,7 +14,7 @@ from draftline.drafter.timer import FamilyTimer
 from draftline.packed import pack_batch, split
 from draftline_kernels.pick.reference import gumbel, hash_tokens, noise_key
 from draftline_proto.v1.drafter_pb2 import ProposeRequest, StopRule
-from tests.services.verifier.test_conformance import LONG, PROMPT, Entry, held, start
+from tests.services.verifier.support import LONG, PROMPT, Entry, held, start
 from tests.support import reference
 
 

@@ -9,7 +9,7 @@ from draftline.runtime import loading
 from draftline.runtime.blocks import BlockPool
 from draftline.verifier.service import VerifierService
 from draftline.verifier.timer import EngineTimer
-from tests.services.verifier.test_conformance import LONG, Entry, ask, start
+from tests.services.verifier.support import LONG, Entry, ask, start
 from tests.support import reference
 
 

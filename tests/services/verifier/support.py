@@ -9,6 +9,7 @@ from draftline_proto.v1.verifier_pb2 import VerifyRequest
 from draftline_proto.v1.worker_pb2 import SequenceStart
 
 PROMPT = [0, 5, 9, 4, 4, 20]
+LONG = [(7 * index) % 29 for index in range(37)]  # two blocks and a bit
 
 
 def load(model, **options):

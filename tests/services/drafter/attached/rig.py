@@ -6,7 +6,7 @@ from draftline.drafter.service import DrafterService
 from draftline.packed import Entry, pack_batch, split
 from draftline.verifier.service import VerifierService
 from draftline_proto.v1.drafter_pb2 import ProposeRequest
-from tests.services.verifier.test_conformance import ask, start
+from tests.services.verifier.support import ask, start
 
 
 class Rig:

@@ -10,7 +10,7 @@ from draftline_kernels.pick.reference import gumbel, hash_tokens, noise_key
 from draftline_proto.v1.drafter_pb2 import ProposeRequest, StopRule
 from tests.services.drafter.attached.conftest import FAMILIES
 from tests.services.drafter.attached.rig import Rig
-from tests.services.verifier.test_conformance import LONG, ask, start
+from tests.services.verifier.support import LONG, ask, start
 from tests.support import reference
 
 TWO_BLOCKS = LONG[:32]

@@ -11,7 +11,7 @@ from draftline.packed import split
 from draftline.runtime import sampling
 from tests.services.drafter.attached.conftest import CASES, MIXED
 from tests.services.drafter.attached.rig import Rig
-from tests.services.verifier.test_conformance import LONG
+from tests.services.verifier.support import LONG
 from tests.support.makers import dflash as zlab
 from tests.support.makers import eagle3
 from tests.support.makers.common import KEPT_IDS, SLIDING
