@@ -21,7 +21,7 @@ from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse,
 from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
 
 _FAR_BEHIND = 8  # tokens
-_CROWD = 128  # streams; with more, to wait until each is far behind would make a turn of the loop take half a second
+_CROWD = 128  # streams; with more, to wait until each is far behind would delay them all by half a second
 _MAX_PIECE_TOKENS = 256
 _LARGE_BYTES = 1 << 16
 

@@ -20,6 +20,7 @@ from draftline_proto.v1.queue_pb2 import Failure, QueuedRequest, Update
 log = logging.getLogger(__name__)
 
 _MAX_SILENCE_S = 30.0
+_STREAMS_A_TURN = 16
 _MAX_LIVE_UPDATES = 8  # each keeps the whole step's message alive, so a client's further backlog is kept as bytes
 
 
@@ -97,8 +98,18 @@ class Relay:
                     "runs on the same Redis, with a verifier for the same model.",
                     _MAX_SILENCE_S,
                 )
-            for update in updates:
-                if stream := self._streams.get(update.id):
+            await self._deliver_all(updates)
+
+    async def _deliver_all(self, updates: list[Update]) -> None:
+        """A few streams in each turn of the loop. gRPC accepts one call a turn, and a submission takes several."""
+        by_id: dict[str, list[Update]] = {}
+        for update in updates:
+            by_id.setdefault(update.id, []).append(update)
+        for number, (request_id, own) in enumerate(by_id.items()):
+            if number and not number % _STREAMS_A_TURN:
+                await asyncio.sleep(0)
+            for update in own:
+                if stream := self._streams.get(request_id):
                     self._deliver(stream, update)
 
     def _deliver(self, stream: _Stream, update: Update) -> None:
