@@ -1,0 +1,108 @@
+"""What a worker finds on a GPU before it loads a model. Stand-ins play the device and its kernels."""
+
+import importlib.util
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import draftline_kernels.attention
+import draftline_kernels.norm
+from draftline.checkpoint import Checkpoint
+from draftline.errors import DraftlineError
+from draftline.runtime import backend as backends
+from draftline.runtime.architecture import read_architecture
+from draftline.runtime.backend import Backend, choose_backend
+from draftline.runtime.checks import check_kernels
+from draftline.runtime.recording import CudaRecorder
+from draftline_kernels.attention.reference import attend
+from draftline_kernels.choice import Triton
+from draftline_kernels.norm.reference import rms_norm
+
+
+@pytest.fixture
+def checked(zoo, monkeypatch):
+    def check(**changed):
+        kernels = SimpleNamespace(**{"attend": attend, "rms_norm": rms_norm} | changed)
+        for package in draftline_kernels.attention, draftline_kernels.norm:
+            monkeypatch.setattr(package, "cuda", kernels, raising=False)
+        both = Triton(frozenset(["attention", "norm"]))
+        backend = Backend(torch.device("cpu"), torch.bfloat16, both, 1, new_recorder=CudaRecorder)
+        return check_kernels(backend, [read_architecture(Checkpoint.find(zoo.model("mistral")))])
+
+    return check
+
+
+def errors(caplog):
+    return [record.message for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_kernels_that_differ_only_by_rounding_stay(checked, caplog):
+    backend = checked(rms_norm=lambda x, weight, eps: rms_norm(x.double(), weight.double(), eps).to(x.dtype))
+    assert (backend.kernels.operations, backend.new_recorder) == ({"attention", "norm"}, CudaRecorder)
+    assert not errors(caplog)
+
+
+def fail_to_compile(*args):
+    raise RuntimeError("Failed to find C compiler.")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "cause"),
+    [
+        (lambda *args: rms_norm(*args) * 1.1, "a row is off by"),
+        (lambda *args: rms_norm(*args).index_fill(1, torch.tensor([3]), torch.nan), "a row is off by"),
+        (fail_to_compile, "Failed to find C compiler"),
+    ],
+)
+def test_a_kernel_that_fails_falls_back_alone_and_loudly(checked, caplog, kernel, cause):
+    backend = checked(rms_norm=kernel)
+    assert (backend.kernels.operations, backend.new_recorder) == ({"attention"}, CudaRecorder)
+    (error,) = errors(caplog)
+    assert "'norm'" in error and cause in error and "TORCH RUNS IN ITS PLACE" in error
+
+
+def test_attention_that_ignores_the_window_falls_back_and_takes_the_graphs_with_it(checked, caplog):
+    backend = checked(attend=lambda qkv, cache, layout, window, *sight: attend(qkv, cache, layout, None, *sight))
+    assert (backend.kernels.operations, backend.new_recorder) == ({"norm"}, None)
+    assert "without CUDA graphs" in errors(caplog)[0]
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """The packages of a machine with two GPUs."""
+    names, find_spec = {"triton"}, importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda name: name in names if name == "triton" else find_spec(name)
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "L4")
+    backends._has_triton.cache_clear()
+    yield names
+    backends._has_triton.cache_clear()
+
+
+@pytest.mark.parametrize(("name", "index"), [("auto", 0), ("cuda", 0), ("cuda:1", 1)])
+def test_a_gpu_computes_in_the_stored_type_with_triton_and_graphs(installed, name, index):
+    backend = choose_backend(name, "auto", torch.bfloat16)
+    assert (backend.device, backend.dtype, backend.device_name) == (torch.device("cuda", index), torch.bfloat16, "L4")
+    assert (backend.kernels, backend.new_recorder) == (Triton(), CudaRecorder)
+
+
+@pytest.mark.parametrize("cause", ["float64", "asked", "missing"])
+def test_without_triton_a_gpu_runs_torch_under_another_name(installed, monkeypatch, caplog, cause):
+    if cause == "asked":
+        monkeypatch.setenv("DRAFTLINE_KERNELS", "torch")
+    if cause == "missing":
+        installed.clear()
+    backend = choose_backend("cuda", "float64" if cause == "float64" else "auto", torch.bfloat16)
+    assert not backend.kernels.operations and not backend.new_recorder
+    assert backend.device_name.startswith("L4 (torch: attention ")
+    assert len(errors(caplog)) == (cause == "missing")
+
+
+def test_a_cpus_kernels_are_refused_on_a_gpu(installed, monkeypatch):
+    monkeypatch.setenv("DRAFTLINE_KERNELS", "avx2")
+    with pytest.raises(DraftlineError, match="use triton or torch"):
+        choose_backend("cuda", "auto", torch.bfloat16)
