@@ -1,0 +1,23 @@
+import json
+from itertools import product
+
+import pytest
+
+from tests.gpu.compile import MAX_SHARED_BYTES, MODELS
+
+KERNELS = {"_accept", "_attend", "_gate", "_join", "_norm", "_product", "_rotate", "_scan"}
+USUAL = "qwen3-30b-a3b"  # uses every kernel
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("models", [[USUAL], pytest.param(list(MODELS), marks=pytest.mark.slow)], ids=["one", "all"])
+def test_every_kernel_compiles_and_fits_the_shared_memory(python_with_triton, models):
+    result = python_with_triton("-m", "tests.gpu.compile", *models)
+    assert result.returncode == 0, result.stderr
+    compiled = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {(each["kernel"], each["capability"]) for each in compiled} == set(product(KERNELS, MAX_SHARED_BYTES))
+    for each in compiled:
+        assert each["cubin_bytes"] > 0 and each["shared_bytes"] <= MAX_SHARED_BYTES[each["capability"]], each
+        assert not each["has_rough_log"], each  # it would give other noise than the CPU's
+        is_narrow_product = each["kernel"] in ("_attend", "_product") and "float32" not in each["model"]
+        assert each["has_tensor_cores"] == is_narrow_product, each  # in float32, they would round to 10 bits
