@@ -27,6 +27,9 @@ class _CpuBackend(Backend):
     def free_bytes(self):
         return 1 << 32  # asking would need psutil
 
+    def weight_dtype(self, stored):
+        return self.dtype  # as on a GPU
+
 
 class Rig:
     def __init__(self, folder, is_rehearsal):

@@ -16,7 +16,7 @@ from tests.gpu.passes import EVERYTHING
 from tests.gpu.tape import Tape, Waits, as_step, kernels_as_steps
 from tests.services.drafter.attached.rig import Rig
 from tests.services.drafter.test_drafters import model_drafter, propose
-from tests.services.verifier.test_conformance import start
+from tests.services.verifier.support import start
 from tests.support import reference
 from tests.support.models import ARCHITECTURES, VOCAB_SIZE
 

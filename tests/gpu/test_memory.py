@@ -9,7 +9,7 @@ from draftline.runtime.model import Model
 from draftline_proto.v1.common_pb2 import Sampling
 from tests.services.drafter.attached.rig import Rig
 from tests.services.drafter.test_drafters import model_drafter, propose
-from tests.services.verifier.test_conformance import PROMPT, held, start
+from tests.services.verifier.support import PROMPT, held, start
 from tests.support import reference
 
 FULL = [
