@@ -40,6 +40,10 @@ class Gateway:
         # requests, which may take seconds, have another.
         self._small, self._large = ThreadPoolExecutor(1, "tokenize"), ThreadPoolExecutor(1, "tokenize-large")
 
+    @property
+    def is_crowded(self) -> bool:
+        return self._metrics.num_open > _CROWD
+
     def check_model(self, name: str) -> None:
         if name and name != self.model.name:
             message = f"Model {name[:200]!r} is not served here. Ask for {self.model.name!r}."
@@ -79,7 +83,7 @@ class Gateway:
                 async for update in updates:
                     new = reader.read(update)
                     self._record(call, generation, update, new)
-                    is_behind = reader.num_behind() >= (1 if piece or self._metrics.num_open > _CROWD else _FAR_BEHIND)
+                    is_behind = reader.num_behind() >= (1 if piece or self.is_crowded else _FAR_BEHIND)
                     piece = _join(piece, new) if piece else new
                     if new.finish_reason:
                         generation.outcome = "stop" if new.finish_reason == FINISH_REASON_STOP else "length"

@@ -1,5 +1,6 @@
 """The public gRPC service, as a thin layer over the gateway."""
 
+import asyncio
 import contextlib
 import math
 from collections.abc import AsyncIterator
@@ -19,12 +20,14 @@ from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse,
 from draftline_proto.v1.status_pb2 import QueueStatus
 
 SERVICE_NAME = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
+_WRITES_A_TURN = 8
 
 
 class GenerationService(generation_pb2_grpc.GenerationServicer):
     def __init__(self, gateway: Gateway, calls: Calls) -> None:
         self._gateway = gateway
         self._calls = calls
+        self._places = asyncio.Semaphore(_WRITES_A_TURN)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         generation_pb2_grpc.add_GenerationServicer_to_server(self, server)
@@ -44,6 +47,9 @@ class GenerationService(generation_pb2_grpc.GenerationServicer):
                     await context.write(response)
                 except grpc.aio.InternalError:
                     raise client_left() from None
+                if self._gateway.is_crowded:  # gRPC accepts one call in a turn of the loop, so turns must stay short
+                    async with self._places:
+                        await asyncio.sleep(0)
 
     async def GetModel(self, request: generation_pb2.GetModelRequest, context: Any) -> Model:
         async with _reporting(context):
