@@ -94,7 +94,9 @@ FLAGS = {
     "draft": Flag("SPEC", "suffix, mtp, or a drafter's hub name or folder; repeatable", is_repeatable=True),
     "policy": Flag("P", "adaptive, dcut, tile, fixed:N or off", Policy.parse),
     "policy_file": Flag("FILE", "take the policy from this file, and follow its changes", Path),
-    "cost_tables": Flag("DIR", "folder of tables from `draftline profile` (default: time a few steps)", Path),
+    "cost_tables": Flag(
+        "DIR", "folder of tables from `draftline profile` (a server without them times a few steps)", Path
+    ),
     "max_step_slowdown": Flag(
         "X", "adaptive keeps a step within this multiple of a plain one", _number(float, 1, 1000)
     ),
@@ -148,6 +150,11 @@ FLAGS = {
     "rates": Flag("R,...", "loads, as Poisson arrivals a second", _number(float, 0.001, 1e6), True, "rate"),
     "num_prompts": Flag("N", "requests in a run (default: 4 a client up to 32, and at least one a client)", _MANY),
     "rounds": Flag("N", "how often each contender runs at each load", _number(int, 1, 1000)),
+    "trace": Flag("FILE", "what drafters propose and what is accepted, from `draftline record`", Path),
+    "acceptance": Flag("P", "or model that: the chance that a drafted token is right", _number(float, 0, 1)),
+    "prompt_tokens": Flag("N", "with --acceptance, the length of each prompt", _MANY),
+    "drafter_hardware": Flag("H", "shared with the target, or own", _choice("shared", "own")),
+    "step_overhead_ms": Flag("MS", "what scheduling, selection and transport add to a step", _number(float, 0, 1000)),
     "role": Flag("R", "what to measure: verifier, drafter or all", _choice("verifier", "drafter", "all")),
     "out": Flag("FILE", "where to write the results, as JSON", Path),
     "plot": Flag("FILE", "also draw them, as .png, .svg or .pdf", Path),
@@ -193,6 +200,29 @@ COMMANDS = {
             *(key for key in (*_SAMPLING, *SERVER_FLAGS) if key not in ("stop", "policy", "policy_file", "queue")),
             "log_level",
         ),
+    ),
+    "record": Command(
+        "Record a trace of a model's drafters, for `simulate`.",
+        (
+            "out",
+            "prompts",
+            "num_prompts",
+            "max_tokens",
+            *(key for key in _SAMPLING if key != "stop"),
+            *_WORKER,
+            "log_level",
+        ),
+        ("out",),
+    ),
+    "simulate": Command(
+        "Predict what `bench` would measure, from cost tables and a trace.",
+        (
+            *("cost_tables", "trace", "acceptance", "prompt_tokens", "draft", *_LOADS, "rounds", "seed"),
+            *("drafter_hardware", "step_overhead_ms", "max_num_seqs", "admission", "max_step_slowdown", "log_level"),
+        ),
+        ("cost_tables",),
+        takes_model=False,
+        defaults={"draft": []},
     ),
     "status": Command("Show a running server's lanes and cost tables.", (*_CLIENT, "json"), takes_model=False),
     "run gateway": Command(

@@ -85,6 +85,12 @@ class Settings:
     num_prompts: int | None = None
     rounds: int = 3
 
+    trace: Path | None = None
+    acceptance: float | None = None
+    prompt_tokens: int = 128
+    drafter_hardware: str = "shared"
+    step_overhead_ms: float = 1.0
+
     role: str = "all"
     out: Path | None = None
     plot: Path | None = None
