@@ -27,7 +27,7 @@ from draftline.verifier.vllm.loading import DEFAULT_VARIABLES
 Messages = list[dict[str, str]]
 
 WARM_UP = [{"role": "user", "content": "Name three rivers."}]
-RACES = {"off": 4, "adaptive": 1}  # each policy's clients
+RACES = {"off": (4, 2), "adaptive": (1, 4)}  # each policy's clients, and each one's prompts in a round
 MAX_MODEL_LEN = 512
 SETTLE_S = 1.5  # vLLM's workers spin for a second after their last step
 
@@ -118,7 +118,7 @@ def main() -> None:
     parser.add_argument("--eager", action=argparse.BooleanOptionalAction, default=True, help="skip vLLM's compiler")
     parser.add_argument("--prompts", default=str(Path(__file__).parents[1] / "examples/prompts.txt"))
     parser.add_argument("--max-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
 
     contents = [prompt.content for prompt in read_prompts(args.prompts)]
@@ -129,9 +129,9 @@ def main() -> None:
             with started(draftline(args, policy), args) as ours:
                 plain.warm_up()
                 ours.warm_up()
-                print(f"Policy {policy}, clients: {RACES[policy]}", flush=True)
-                endless = itertools.cycle(prompts)
-                batches = [list(itertools.islice(endless, RACES[policy])) for _ in range(args.rounds)]
+                (num_clients, num_each), endless = RACES[policy], itertools.cycle(prompts)
+                print(f"Policy {policy}, clients: {num_clients}", flush=True)
+                batches = [list(itertools.islice(endless, num_clients)) for _ in range(num_each * args.rounds)]
                 race({"plain vLLM": plain, policy: ours}, batches, args.max_tokens)
 
 

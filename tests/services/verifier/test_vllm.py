@@ -36,7 +36,7 @@ QUESTIONS = [
     "Why is the sky blue?",
     "Write a Python function that adds two numbers.",
 ]
-NUM_TOKENS = 40
+NUM_TOKENS = 64
 
 
 def foreign_model(folder, kind, **sizes):
@@ -49,7 +49,7 @@ def foreign_model(folder, kind, **sizes):
 
 @pytest.fixture(scope="module")
 def smol():
-    """Its KV cache holds the four prompts, but not their answers."""
+    """Its KV cache admits three of the prompts, but holds only two with their answers."""
     return load_vllm(SMOL, kv_cache_tokens=8 * 32)
 
 
@@ -91,14 +91,17 @@ async def test_so_it_is_at_different_depths_through_a_cancel_and_preemption(smol
             return [token for _ in range(2) for token in (await anext(stream)).token_ids]
 
     async with smol_stack(smol, monkeypatch, SMOL, "dcut") as (stack, steps):
-        begun, *answers = await asyncio.gather(
-            leave_early(stack.client, plain[2][0]),
-            *(stack.client.generate(prompt, max_tokens=NUM_TOKENS, ignore_eos=True) for prompt, _ in plain),
-        )
+        async with stack.lane._claiming:  # one by one, each would be nearly done before the next got in
+            calls = asyncio.gather(
+                *(stack.client.generate(prompt, max_tokens=NUM_TOKENS, ignore_eos=True) for prompt, _ in plain),
+                leave_early(stack.client, plain[2][0]),
+            )
+            await eventually(lambda: len(stack.queue._waiting) == len(plain) + 1)
+        *answers, begun = await calls
 
     assert [answer.token_ids for answer in answers] == [expected for _, expected in plain]
     assert begun == plain[2][1][: len(begun)]
-    assert any(step.preempted_ids for step in steps)
+    assert any(step.preempted_ids for step in steps), [(step.num_computed, step.num_free_tokens) for step in steps]
     assert any(len(set(step.num_verified) - {0}) > 1 for step in steps)
     assert sum(count > 0 for step in steps for count in step.num_emitted) < 0.6 * len(plain) * NUM_TOKENS
 
