@@ -22,7 +22,7 @@ from draftline.costs.table import read_tables
 from draftline.errors import DraftlineError
 from draftline.selector.policy import Policy
 from tests.services.verifier.support import PROMPT, ask, decode, load_vllm, start
-from tests.support import reference, tokenizers
+from tests.support import reference, tables, tokenizers
 from tests.support.models import SMOL, VOCAB_SIZE, randomise
 from tests.support.programs import find_program, serving, wait_until
 from tests.support.stack import eventually, open_stack
@@ -49,8 +49,8 @@ def foreign_model(folder, kind, **sizes):
 
 @pytest.fixture(scope="module")
 def smol():
-    """Its KV cache admits three of the prompts, but holds only two with their answers."""
-    return load_vllm(SMOL, kv_cache_tokens=8 * 32)
+    """Its KV cache admits three of the prompts, but holds no two with their answers."""
+    return load_vllm(SMOL, kv_cache_tokens=7 * 32)
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +90,7 @@ async def test_so_it_is_at_different_depths_through_a_cancel_and_preemption(smol
         async with contextlib.aclosing(client.stream(prompt, ignore_eos=True)) as stream:
             return [token for _ in range(2) for token in (await anext(stream)).token_ids]
 
+    monkeypatch.setattr("tests.support.stack.TABLE", tables.knee(16))  # too few cheap rows to keep every slot
     async with smol_stack(smol, monkeypatch, SMOL, "dcut") as (stack, steps):
         async with stack.lane._claiming:  # one by one, each would be nearly done before the next got in
             calls = asyncio.gather(
@@ -185,7 +186,7 @@ def test_two_workers_share_the_model_and_the_loss_of_one_ends_the_server(zoo, tm
     flags = [*FLAGS, "--engine-arg=tensor_parallel_size=2", "--draft", zoo.drafter(head_dim=32), "--policy=fixed:3"]
     with serving(log, model, *flags) as (server, address), Client(address) as client:
         answer = client.generate(PROMPT, max_tokens=40, ignore_eos=True)
-        assert answer.token_ids == reference.sample(model, PROMPT, 40) and answer.usage.num_accepted > 0
+        assert answer.token_ids == reference.sample(model, PROMPT, 40) and answer.num_accepted > 0
         assert client.status().lanes[0].identity.parallelism == 2
         first, second = (child for child in psutil.Process(server.pid).children() if "Worker" in child.name())
         first.kill()
