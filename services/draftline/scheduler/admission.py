@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from draftline.scheduler.queue.contract import MAX_LAPSES, Claim
+from draftline.scheduler.queue.contract import MAX_LAPSES, Claim, is_interrupted
 from draftline_proto.v1.common_pb2 import Sampling
 from draftline_proto.v1.queue_pb2 import Failure
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
@@ -38,7 +38,7 @@ def refusal(claim: Claim, verifier: VerifierInfo, drafters: Collection[str]) -> 
         return Failure(code="INTERNAL", message=message)
     request = claim.request
     # A drafter that is merely away fails nobody, and neither does moving to a lane that hasn't met it.
-    is_new = not claim.was_held and len(request.token_ids) == request.num_prompt_tokens
+    is_new = not (claim.was_held or is_interrupted(request))
     if is_new and drafters and request.drafter not in ("", NO_DRAFTER, *drafters):
         names = ", ".join(map(repr, [*sorted(drafters), NO_DRAFTER]))
         message = f"There is no drafter {request.drafter[:200]!r}. Ask for one of {names}."

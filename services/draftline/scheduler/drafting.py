@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
-import time
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
 from draftline import rpc
 from draftline.errors import DraftlineError
+from draftline.scheduler import clock
 from draftline.scheduler.batching import Batch
 from draftline.scheduler.pool import ATTACHED, DrafterPool, Member
 from draftline.scheduler.sequence import Sequence, pack_sequences
@@ -24,6 +25,7 @@ _Planned = list[tuple[int, Sequence]]  # each with its place in the plan
 class Drafting:
     def __init__(self, pool: DrafterPool) -> None:
         self.is_argmax = False  # for a verifier whose noise no drafter can share
+        self.max_timeout_s = math.inf  # of any one call
         self._pool = pool
         self._turn = asyncio.Lock()  # cohorts and drafters take turns, so that each round trip is its own
         self.verifier_turn = asyncio.Lock()  # which attached drafters need too
@@ -47,9 +49,9 @@ class Drafting:
             return
         # A sequence's last token needs no draft.
         decoding = {each.id: each for each in step.batch.decoding if each.max_length - len(each.tokens) > 1}
-        waiting_since = time.perf_counter()
+        waiting_since = clock.now()
         async with self._turn:
-            self._waited_s = time.perf_counter() - waiting_since
+            self._waited_s = clock.now() - waiting_since
             for plan in plans:
                 planned = [(place, decoding[id_]) for place, id_ in enumerate(plan.sequence_ids[:]) if id_ in decoding]
                 if drafts := await self._propose(plan, planned):
@@ -113,17 +115,30 @@ class Drafting:
                 request.stop_rule.confidence_biases[:] = [biases[place] for place, _ in planned]
 
         timeout_s = _SLACK_S + 4 * plan.predicted_ms / 1000 + _START_S * (0 in base_lengths or not planned)
-        started = waiting_since = time.perf_counter()
+        started = waiting_since = clock.now()
         try:
             async with self.verifier_turn if member.address == ATTACHED else contextlib.nullcontext():
-                started = time.perf_counter()
+                started = clock.now()
                 self._waited_s += (started - waiting_since) * bool(planned)
-                drafts = await member.link.call(rpc.PROPOSE, request, timeout_s)
+                drafts = await member.link.call(rpc.PROPOSE, request, min(timeout_s, self.max_timeout_s))
+            _check(drafts, request)
         except DraftlineError as error:
             member.released_ids[name] += released_ids
-            self._pool.failed(member, error, time.perf_counter() - started)
+            self._pool.failed(member, error, clock.now() - started)
             return None
-        drafts.round_trip_ms = (time.perf_counter() - started) * 1000
+        drafts.round_trip_ms = (clock.now() - started) * 1000
         self._pool.succeeded(member)
         lengths.update(zip(drafts.sequence_ids[:], drafts.lengths[:], strict=True))
         return drafts
+
+
+def _check(drafts: Drafts, request: ProposeRequest) -> None:
+    """Anyone's drafter may join the pool, and a reply that doesn't fit its request must not break the lane."""
+    ids, depths = request.batch.sequence_ids[:], drafts.depths[:]
+    if not (
+        drafts.drafter == request.drafter
+        and drafts.sequence_ids[:] == ids
+        and len(depths) == len(drafts.lengths) == len(drafts.num_behind) == len(ids)
+        and sum(depths) == len(drafts.token_ids) == len(drafts.confidences)
+    ):
+        raise DraftlineError("Its drafts don't fit the request. Run the same release on both sides.", "INTERNAL")

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import logging
 import socket
-import time
 from dataclasses import dataclass
 
 from draftline import rpc
 from draftline.errors import DraftlineError
+from draftline.scheduler import clock
 from draftline.scheduler.admission import refusal
 from draftline.scheduler.drafting import Drafting
 from draftline.scheduler.loop import StepLoop
@@ -81,11 +81,11 @@ class Lane:
         """Generates until the lane is idle or its time is nearly up, and hands back the rest."""
         if self._has_stopped:
             return
-        deadline, self._is_draining = time.monotonic() + timeout_s - _HAND_BACK_S, True
+        deadline, self._is_draining = clock.now() + timeout_s - _HAND_BACK_S, True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(max(timeout_s, _HAND_BACK_S)):
                 await self._report()
-                while time.monotonic() < deadline and await self._has_work():
+                while clock.now() < deadline and await self._has_work():
                     await asyncio.sleep(_RETRY_S / 5)
                 self._has_stopped = True
                 if count := await self._give_back(is_lapse=False):
@@ -111,6 +111,7 @@ class Lane:
             )
         if self._loop:
             log.info("The verifier is back.")
+        self._roster.max_length = min(info.max_model_len, info.kv_cache_tokens)
         self._drafting.is_argmax = info.limits.has_own_noise
         parts = self._roster, self._drafting, self._selection, self._outbox
         self._loop = loop = StepLoop(self._verifier, info, *parts, self._options.verify_timeout_s)
@@ -123,7 +124,10 @@ class Lane:
 
     async def _ask_verifier(self) -> VerifierInfo | None:
         with contextlib.suppress(DraftlineError):
-            return await self._verifier.call(rpc.VERIFIER_INFO, InfoRequest(), timeout_s=5)
+            info = await self._verifier.call(rpc.VERIFIER_INFO, InfoRequest(), timeout_s=5)
+            if self._loop and info.identity.revision == self._loop.info.identity.revision:
+                await self._loop.try_verifier()
+            return info
         return None
 
     async def _watch_idle_verifier(self) -> None:
@@ -165,9 +169,8 @@ class Lane:
 
     def _admit(self, claim: Claim) -> None:
         assert self._loop
-        info = self._loop.info
-        sequence = Sequence(claim, min(claim.request.max_length, info.max_model_len, info.kv_cache_tokens))
-        failure = refusal(claim, info, self._pool.known_names)
+        sequence = Sequence(claim, min(claim.request.max_length, self._roster.max_length))
+        failure = refusal(claim, self._loop.info, self._pool.known_names)
         if failure or len(sequence.tokens) >= sequence.max_length:  # that long if a lane with more room had it before
             self._outbox.add(sequence, sequence.last_update(failure))
             self._outbox.send()

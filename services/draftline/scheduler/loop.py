@@ -9,6 +9,8 @@ from draftline import rpc
 from draftline.costs.predict import VerifyCosts
 from draftline.costs.table import VerifyTable, parse_tables
 from draftline.errors import DraftlineError
+from draftline.packed import Entry, pack_batch
+from draftline.scheduler import clock
 from draftline.scheduler.batching import Batch, schedule, share_out
 from draftline.scheduler.drafting import Drafting
 from draftline.scheduler.outbox import Outbox
@@ -17,6 +19,7 @@ from draftline.scheduler.selection import Selection
 from draftline.scheduler.sequence import Sequence, pack_sequences
 from draftline.scheduler.step import Step
 from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest
+from draftline_proto.v1.worker_pb2 import SequenceStart
 
 _SETTLE_MS, _SETTLE_MS_EACH = 2.0, 0.03  # a wait this long hides the work that the last step left
 
@@ -50,12 +53,29 @@ class StepLoop:
             for cohort in range(2):
                 tasks.create_task(self._run_cohort(cohort))
 
+    async def try_verifier(self) -> None:
+        """For after a failure: one step on a token of no request's.
+
+        A verifier whose device is broken still answers Info. Its lane would be the least loaded for ever, and would
+        claim request after request until each had used up its lapses.
+        """
+        lane_id, timeout_s = secrets.randbits(64), self._step_timeout_s
+        batch = pack_batch([Entry(1, 0, [0], SequenceStart(sequence_id=1, num_prompt_tokens=1))])
+        trial = VerifyRequest(lane_id=lane_id, batch=batch, max_rows=[1], depths=[0])
+        for request in (trial, VerifyRequest(lane_id=lane_id, batch=pack_batch([], released_ids=[1]))):
+            await self._verifier.call(rpc.VERIFY, request, timeout_s)
+
+    @property
+    def _step_timeout_s(self) -> float:
+        return self._timeout_s + 10 * self._slowest_ms / 1000
+
     async def _run_cohort(self, cohort: int) -> None:
         while True:
             await self._outbox.wait_for_room()
-            started_ns = time.perf_counter_ns()
+            started_ns = clock.now_ns()
             batch = self._schedule(cohort)
-            timeout_s = self._timeout_s + 10 * self._slowest_ms / 1000
+            timeout_s = self._step_timeout_s
+            self._drafting.max_timeout_s = timeout_s / 4  # or a hung drafter would be taken for a hung verifier
             try:
                 async with asyncio.timeout(timeout_s):
                     if batch.rows or self._released_ids:
@@ -76,9 +96,9 @@ class StepLoop:
         if step.batch.num_elsewhere or sum(plan.predicted_ms for plan in plans) > settle_ms:
             asyncio.get_running_loop().call_soon(self._roster.settle)
         await self._drafting.propose(step, plans)  # no call when every depth is 0
-        step.proposed_ns = time.perf_counter_ns()
+        step.proposed_ns = clock.now_ns()
         kept = await self._selection.select(step)
-        step.selected_ns = time.perf_counter_ns()
+        step.selected_ns = clock.now_ns()
         meanwhile = asyncio.create_task(self._while_verifying(step))
         try:
             await self._verify(step, kept, timeout_s)
@@ -86,7 +106,7 @@ class StepLoop:
         finally:
             meanwhile.cancel()
         step.advance(self._roster.sequences)
-        step.verified_ns = time.perf_counter_ns()
+        step.verified_ns = clock.now_ns()
         if step.batch.rows:
             self._roster.defer(functools.partial(self._settle, step))
         if step.batch.num_elsewhere:
@@ -121,9 +141,9 @@ class StepLoop:
             depths=map(len, drafts),
             draft_token_ids=[token for draft in drafts for token in draft],
         )
-        waiting_since = time.perf_counter()
+        waiting_since = clock.now()
         async with self._drafting.verifier_turn:
-            step.waited_ms += (time.perf_counter() - waiting_since) * 1000
+            step.waited_ms += (clock.now() - waiting_since) * 1000
             self._num_steps += 1
             request.step = self._num_steps
             request.batch.released_ids[:], self._released_ids = self._released_ids, []
@@ -147,7 +167,7 @@ class StepLoop:
             self._outbox.add(sequence, update)
         self._outbox.send()
         self._selection.record(step.timing())
-        epoch_ns = time.time_ns() - time.perf_counter_ns()
+        epoch_ns = time.time_ns() - clock.now_ns()
         self._roster.observer.stepped(step.report(self._selection.advice.row_tile, epoch_ns))
 
 

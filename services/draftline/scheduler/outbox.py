@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable, Mapping
 
 from draftline.errors import DraftlineError
+from draftline.scheduler import clock
 from draftline.scheduler.queue.contract import Commit, LaneQueue, Room
 from draftline.scheduler.sequence import Sequence
 from draftline_proto.v1.queue_pb2 import Update
@@ -61,8 +61,8 @@ class Outbox:
                     await self._is_due.wait()
             self._is_due.clear()
             commits, self._unsent = self._unsent, {}
-            if time.monotonic() - self._renewed_at > min(_RENEW_S, lease_s / 8):
-                self._renewed_at = time.monotonic()
+            if clock.now() - self._renewed_at > min(_RENEW_S, lease_s / 8):
+                self._renewed_at = clock.now()
                 silent = [each for each in self._sequences.values() if not (each.outcome or each in commits)]
                 commits |= {each: Commit(each.claim) for each in silent}
             self._num_steps_ahead = 0

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from draftline import rpc
 from draftline.errors import DraftlineError
+from draftline.scheduler import clock
 from draftline.scheduler.queue.contract import Neighbours
 from draftline_proto.v1.drafter_pb2 import DrafterSpec
 from draftline_proto.v1.worker_pb2 import InfoRequest
@@ -69,15 +69,15 @@ class DrafterPool:
             self._rank = neighbours.lane_ids.index(lane_id)
         for address in neighbours.drafter_addresses:
             if address not in self.members and self._open_link:
-                self.members[address] = Member(address, self._open_link(address), time.monotonic())
+                self.members[address] = Member(address, self._open_link(address), clock.now())
             elif (member := self.members.get(address)) and member.listed_at:
-                member.listed_at = time.monotonic()
+                member.listed_at = clock.now()
         self._choose_homes()
 
     async def refresh(self, revision: str) -> None:
         """Lets go of those that have left, and asks those that are new, or have been away long enough."""
         # Against the last listing and not the clock, or all would leave while the queue is away.
-        now, latest = time.monotonic(), max((member.listed_at or 0 for member in self.members.values()), default=0)
+        now, latest = clock.now(), max((member.listed_at or 0 for member in self.members.values()), default=0)
         for member in list(self.members.values()):
             if member.listed_at and member.listed_at < (latest if member.is_known else now) - _UNLISTED_S:
                 log.info("The drafter at %s has left the pool.", member.address)
@@ -120,7 +120,7 @@ class DrafterPool:
         was_slow = member.is_known and member.late_s > _MAX_LATE_S
         member.retry_s = min(max(2 * member.retry_s, _RETRY_S), _MAX_RETRY_S) if was_slow else _RETRY_S
         member.specs, member.is_known, member.late_s = {}, False, 0.0
-        member.retry_at = time.monotonic() + member.retry_s
+        member.retry_at = clock.now() + member.retry_s
         self._choose_homes()
 
     def _choose_homes(self) -> None:

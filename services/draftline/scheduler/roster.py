@@ -2,12 +2,12 @@
 
 import asyncio
 import secrets
-import time
 from collections.abc import Callable
 
+from draftline.scheduler import clock
 from draftline.scheduler.admission import Patience
 from draftline.scheduler.observer import LaneObserver
-from draftline.scheduler.queue.contract import Claim, Room
+from draftline.scheduler.queue.contract import Claim, Room, is_interrupted
 from draftline.scheduler.sequence import Sequence
 
 
@@ -15,6 +15,7 @@ class Roster:
     def __init__(self, max_num_seqs: int, observer: LaneObserver) -> None:
         self.lane_id = secrets.token_hex(4)
         self.max_num_seqs = max_num_seqs
+        self.max_length = 0  # until the verifier is known
         self.observer = observer
         self.sequences: dict[int, Sequence] = {}  # oldest first
         self.num_cohorts = 1
@@ -27,7 +28,7 @@ class Roster:
     def room(self) -> Room:
         """None while a sequence waits for blocks: another lane may do better with what is queued."""
         num_free = 0 if any(self._is_short_of_blocks) else max(0, self.max_num_seqs - len(self.sequences))
-        return Room(self.lane_id, len(self.sequences), num_free, self.max_num_seqs)
+        return Room(self.lane_id, len(self.sequences), num_free, self.max_num_seqs, self.max_length)
 
     def note_blocks(self, cohort: int, is_short: bool) -> None:
         if self._is_short_of_blocks[cohort] and not is_short:
@@ -37,13 +38,13 @@ class Roster:
     def add(self, sequence: Sequence) -> None:
         if self.num_cohorts > 1:
             sequence.cohort = int(2 * sum(each.cohort for each in self.sequences.values()) < len(self.sequences))
-        self.sequences[sequence.id] = sequence
+        self.sequences[sequence.id], sequence.admitted_at = sequence, clock.now()
         self.changed[sequence.cohort].set()
         self.observer.admitted(sequence.id, sequence.claim.request, _is_failover(sequence.claim))
 
     def remove(self, sequence: Sequence) -> None:
         del self.sequences[sequence.id]
-        self.patience.count_stay(time.monotonic() - sequence.admitted_at)
+        self.patience.count_stay(clock.now() - sequence.admitted_at)
         self.defer(lambda: self.observer.left(sequence.id, sequence.outcome or "dropped"))
         self.defer(self.may_have_room.set)
 
@@ -58,4 +59,4 @@ class Roster:
 
 
 def _is_failover(claim: Claim) -> bool:
-    return claim.was_held or len(claim.request.token_ids) > claim.request.num_prompt_tokens
+    return claim.was_held or is_interrupted(claim.request)

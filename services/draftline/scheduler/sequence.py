@@ -1,7 +1,6 @@
 """A request's tokens and state in a lane."""
 
 import secrets
-import time
 from collections.abc import Sequence as Items
 
 from draftline.scheduler.observer import Outcome
@@ -19,7 +18,7 @@ class Sequence:
         self.tokens = list(request.token_ids)
         self.max_length = max_length
         self.cohort = cohort
-        self.admitted_at = time.monotonic()
+        self.admitted_at = 0.0
         self.num_computed = 0
         self.num_cached = 0
         self.num_lapses = claim.num_lapses

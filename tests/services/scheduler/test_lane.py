@@ -250,3 +250,44 @@ async def test_a_lane_whose_drain_time_is_up_hands_back_every_token_that_it_has(
         await eventually(stack.holds_nothing)
     output = claim.request.token_ids[len(PROMPT) :]
     assert (claim.num_lapses, output) == (0, reference.sample(zoo.model(), PROMPT, len(output))) and output
+
+
+async def test_a_lane_whose_verifier_answers_info_but_fails_every_step_takes_no_requests(zoo):
+    def fail(method, request):
+        if method is rpc.VERIFY:
+            raise DraftlineError("The device is broken.", "INTERNAL")
+
+    async with open_stack(zoo.model()) as stack:
+        stack.verifier.before = fail
+        call = asyncio.create_task(stack.client.generate(PROMPT, **LONG))
+        await eventually(lambda: stack.verifier.calls["Verify"] > 4 or call.done())
+        assert not (stack.lane.is_ready.is_set() or call.done())
+        stack.verifier.before = lambda method, request: None
+        assert (await call).token_ids == reference.sample(zoo.model(), PROMPT, 100)
+        await eventually(stack.holds_nothing)
+
+
+@pytest.mark.parametrize("field", ["drafter", "sequence_ids", "lengths", "depths", "token_ids", "confidences"])
+async def test_drafts_that_do_not_fit_their_request_cost_nothing_but_drafts(zoo, field):
+    async with open_stack(zoo.model(), zoo.model(), policy="fixed:2") as stack:
+        loop = stack.lane._loop
+        stack.drafter.after = lambda method, _, drafts: method is rpc.PROPOSE and drafts.ClearField(field)
+        result = await stack.client.generate(PROMPT, max_tokens=10, ignore_eos=True)
+        assert stack.drafter.calls["Propose"] and stack.lane._loop is loop
+    assert (result.num_kept, result.token_ids) == (0, reference.sample(zoo.model(), PROMPT, 10))
+
+
+async def test_a_drafters_deadline_passes_well_before_the_steps_own(zoo):
+    def predict_long(method, request, response):
+        for plan in response.plans if method is rpc.PLAN else ():
+            plan.predicted_ms = 1e6
+
+    async def note_deadline(method, request, timeout_s):
+        deadlines.append(timeout_s)
+        return await call(method, request, timeout_s)
+
+    async with open_stack(zoo.model(), "suffix", policy="fixed:2") as stack:
+        deadlines, call = [], stack.drafter.call
+        stack.selector.after, stack.drafter.call = predict_long, note_deadline
+        await stack.client.generate(PROMPT, max_tokens=10, ignore_eos=True)
+        assert 10 < max(deadlines) < stack.lane._loop._step_timeout_s / 2

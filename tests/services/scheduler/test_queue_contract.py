@@ -217,3 +217,15 @@ async def test_the_status_lists_lanes_until_they_withdraw_and_counts_requests(op
     assert (await queue.report(LaneStatus(id="lane", state=LANE_STATE_DRAINING), room())).lane_ids == []
     await queue.report(LaneStatus(id="lane"), room())
     assert not (await queue.status()).lanes
+
+
+async def test_a_stream_that_the_queue_lost_goes_on_before_new_requests_start(open_queue):
+    queue, interrupted = open_queue(), queued("c")
+    interrupted.token_ids.append(3)
+    await submit(queue, "a")
+    await queue.submit(queued("b"), is_accepted=True)
+    await queue.submit(interrupted, is_accepted=True)
+    assert (await queue.keep_alive("abc"), (await queue.status()).num_waiting) == ([True] * 3, 3)
+    claims = await claim(queue)
+    assert (ids_of(claims), claims[0].request, claims[0].num_lapses) == ("cab", interrupted, 0)
+    assert await send(queue, [step(claims[0], 3, [4])]) == [True]

@@ -11,6 +11,7 @@ from draftline.errors import DraftlineError
 from draftline.scheduler.queue.contract import QueueLimits, Room
 from draftline.scheduler.queue.redis import RedisQueue
 from draftline.transport import check_port
+from draftline_proto.v1.queue_pb2 import QueuedRequest
 from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus
 from tests.services.scheduler.test_queue_contract import claim, ids_of, room, send, step, submit
 from tests.support import reference
@@ -198,3 +199,43 @@ def test_a_password_that_breaks_the_url_is_not_shown(url):
     with pytest.raises(DraftlineError, match="percent") as raised:
         open_queue(url)
     assert "ter2" not in str(raised.value)
+
+
+async def test_a_request_whose_gateway_has_gone_does_not_keep_those_behind_it_from_ageing(redis_url):
+    async with open_queue(redis_url, "q14") as queue, Redis.from_url(redis_url) as redis:
+        for id_, acceptance in zip("abcdef", [0.1, 0.2, *[0.9] * 4], strict=True):
+            await queue.submit(QueuedRequest(id=id_, token_ids=[1], predicted_acceptance=acceptance))
+        assert ids_of(await claim(queue, 1, patience_s=0.01)) == "c"
+        await redis.delete("draftline:v1:{q14}:r1:request:a")
+        await asyncio.sleep(0.03)
+        assert [ids_of(await claim(queue, 1, patience_s=0.01)) for _ in range(3)] == ["", "b", "d"]
+
+
+@pytest.mark.parametrize("patience_s", [0, 10])
+async def test_a_request_that_is_too_long_for_one_lane_is_left_to_a_lane_that_it_fits(redis_url, patience_s):
+    small, large = Room("small", 0, 9, 9, max_length=8), Room("large", 9, 0, 9, max_length=20)
+    async with open_queue(redis_url) as queue:
+        await queue.report(serving("large"), large)
+        for id_, max_length in {"a": 20, "b": 8, "c": 21}.items():  # the last fits none, and must be refused by some
+            await queue.submit(QueuedRequest(id=id_, token_ids=[1], max_length=max_length))
+        await queue.submit(QueuedRequest(id="d", token_ids=[1], max_length=20, is_open_ended=True))
+        claims = await queue.claim(small, True, patience_s)
+        assert ids_of(claims) == "bcd"
+
+        await send(queue, [step(claims[2], 1, [2] * 7)])
+        await queue.give_back(claims[2:], is_lapse=False)
+        await queue.report(serving("large"), large)
+        assert await queue.claim(small, True, patience_s) == []
+        assert ids_of(await queue.claim(Room("large", 0, 9, 9, max_length=20), True, patience_s)) == "da"
+
+
+async def test_a_redis_that_is_out_of_memory_counts_as_away_and_keeps_its_requests(redis_url):
+    async with open_queue(redis_url) as queue, Redis.from_url(redis_url) as redis:
+        await submit(queue, "a")
+        await redis.config_set("maxmemory", 1)
+        try:
+            with pytest.raises(DraftlineError, match="maxmemory") as raised:
+                await queue.keep_alive("a")
+        finally:
+            await redis.config_set("maxmemory", 0)
+        assert (raised.value.code, await queue.keep_alive("a")) == ("UNAVAILABLE", [True])

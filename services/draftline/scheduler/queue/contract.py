@@ -37,6 +37,7 @@ class Room:
     num_held: int
     num_free: int  # how many more it would take now
     max_num_seqs: int
+    max_length: int = 2**32 - 1  # of a sequence, by its context and its KV cache
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,11 @@ class Neighbours:
     drafter_addresses: list[str] = field(default_factory=list)
 
 
+def is_interrupted(request: QueuedRequest) -> bool:
+    """Whether its client already has some of the answer."""
+    return len(request.token_ids) > request.num_prompt_tokens
+
+
 class LaneQueue(Protocol):
     """Every method raises an UNAVAILABLE DraftlineError while the queue can't be reached."""
 
@@ -79,7 +85,7 @@ class LaneQueue(Protocol):
         """Leases requests: those whose lease lapsed first, and then this lane's share of the waiting ones.
 
         Those go by predicted acceptance, but one that was first passed over `patience_s` ago is passed no more.
-        With no patience they go in order of arrival.
+        With no patience they go in order of arrival. One that is too long for this lane is left to a lane that it fits.
 
         A suspect has lapsed one time short of MAX_LAPSES, and may be what kills its lanes. At most one is given.
         """

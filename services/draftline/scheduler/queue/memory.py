@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
+from draftline.scheduler import clock
 from draftline.scheduler.queue.contract import (
     ADMISSION_WINDOW,
     MAX_LAPSES,
@@ -16,6 +16,7 @@ from draftline.scheduler.queue.contract import (
     Neighbours,
     QueueLimits,
     Room,
+    is_interrupted,
 )
 from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
 from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus, QueueStatus
@@ -25,7 +26,7 @@ from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus, QueueS
 class _Record:
     request: QueuedRequest
     expires_at: float
-    submitted_at: float = field(default_factory=time.monotonic)
+    submitted_at: float = field(default_factory=clock.now)
     passed_at: float | None = None  # when a younger request was first admitted before it
     owner: str = ""
     is_returned: bool = False
@@ -57,7 +58,7 @@ class MemoryQueue:
 
     def _find(self, request_id: str) -> _Record | None:
         record = self._records.get(request_id)
-        if record and record.expires_at < time.monotonic():
+        if record and record.expires_at < clock.now():
             self._remove(request_id)
             return None
         return record
@@ -71,9 +72,12 @@ class MemoryQueue:
         if request.id in self._records:
             return
         if len(self._waiting) >= self.limits.max_waiting and not is_accepted:
-            raise self.limits.full(time.monotonic() - self._records[next(iter(self._waiting))].submitted_at)
-        self._records[request.id] = _Record(_copy(request), time.monotonic() + self.limits.expiry_s)
-        self._waiting[request.id] = None
+            raise self.limits.full(clock.now() - self._records[next(iter(self._waiting))].submitted_at)
+        self._records[request.id] = _Record(_copy(request), clock.now() + self.limits.expiry_s)
+        if is_accepted and is_interrupted(request):  # as if a lane had given it back
+            self._leases[request.id], self._records[request.id].is_returned = -1.0, True
+        else:
+            self._waiting[request.id] = None
         self._has_work.set()
 
     async def remove(self, request_ids: Sequence[str]) -> None:
@@ -83,7 +87,7 @@ class MemoryQueue:
     async def keep_alive(self, request_ids: Sequence[str]) -> list[bool]:
         records = [self._find(request_id) for request_id in request_ids]
         for record in filter(None, records):
-            record.expires_at = time.monotonic() + self.limits.expiry_s
+            record.expires_at = clock.now() + self.limits.expiry_s
         return [record is not None and not record.is_finished for record in records]
 
     async def read(self, wait_s: float) -> list[Update]:
@@ -93,7 +97,7 @@ class MemoryQueue:
         return replies
 
     async def status(self) -> QueueStatus:
-        num_lapsed = sum(until < time.monotonic() for until in self._leases.values())
+        num_lapsed = sum(until < clock.now() for until in self._leases.values())
         return QueueStatus(
             lanes=[self._status] if self._status.state else [],
             num_waiting=len(self._waiting) + num_lapsed,
@@ -101,7 +105,7 @@ class MemoryQueue:
         )
 
     async def claim(self, room: Room, allow_suspect: bool, patience_s: float) -> list[Claim]:
-        now = time.monotonic()
+        now = clock.now()
         claims: list[Claim] = []
         for request_id in sorted((id_ for id_, end in self._leases.items() if end < now), key=self._leases.__getitem__):
             if len(claims) < room.num_free and (record := self._find(request_id)):
@@ -117,7 +121,7 @@ class MemoryQueue:
 
     def _choose(self, count: int, patience_s: float) -> list[_Record]:
         ids = list(islice(self._waiting, count + ADMISSION_WINDOW * (patience_s > 0)))
-        records, now = list(filter(None, map(self._find, ids))), time.monotonic()
+        records, now = list(filter(None, map(self._find, ids))), clock.now()
 
         def rank(place: int) -> float:
             passed_at = records[place].passed_at
@@ -130,7 +134,7 @@ class MemoryQueue:
         return [records[place] for place in places]
 
     def _lease(self, record: _Record, num_lapses: int) -> Claim:
-        now, was_held = time.monotonic(), bool(record.owner)
+        now, was_held = clock.now(), record.request.id in self._leases
         record.owner, record.num_lapses, record.is_returned = secrets.token_hex(8), num_lapses, False
         self._waiting.pop(record.request.id, None)
         self._leases[record.request.id] = now + self.limits.lease_s
@@ -149,7 +153,7 @@ class MemoryQueue:
         held = record.request.token_ids
         if commit.updates and commit.updates[0].offset > len(held):
             return False
-        self._leases[request_id] = time.monotonic() + self.limits.lease_s
+        self._leases[request_id] = clock.now() + self.limits.lease_s
         if commit.updates and commit.updates[0].offset == len(held):  # or else it is a resend
             if tokens := commit.token_ids:
                 held.extend(tokens)

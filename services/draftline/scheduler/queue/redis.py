@@ -24,6 +24,7 @@ from draftline.scheduler.queue.contract import (
     Neighbours,
     QueueLimits,
     Room,
+    is_interrupted,
 )
 from draftline_proto.v1.queue_pb2 import QueuedRequest, Update, Updates
 from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING, LaneStatus, QueueStatus
@@ -116,8 +117,9 @@ class RedisQueue:
     async def submit(self, request: QueuedRequest, is_accepted: bool = False) -> None:
         limit = 0 if is_accepted else self.limits.max_waiting
         record = request.SerializeToString()
-        args = request.id, record, len(request.token_ids), request.predicted_acceptance, self._replies, limit
-        if (oldest_wait_ms := await self._run("submit", *args)) >= 0:
+        lengths = len(request.token_ids), 0 if request.is_open_ended else request.max_length
+        args = request.id, record, *lengths, request.predicted_acceptance, self._replies, limit
+        if (oldest_wait_ms := await self._run("submit", *args, int(is_accepted and is_interrupted(request)))) >= 0:
             raise self.limits.full(oldest_wait_ms / 1000)
 
     async def remove(self, request_ids: Sequence[str]) -> None:
@@ -193,4 +195,4 @@ class RedisQueue:
 
 
 def _pack(room: Room) -> bytes:
-    return struct.pack("<III", room.num_held, room.num_free, room.max_num_seqs)
+    return struct.pack("<IIII", room.num_held, room.num_free, room.max_num_seqs, room.max_length)

@@ -7,11 +7,12 @@
 -- Under the revision:
 --   waiting            stream of the requests that no lane has claimed yet: id, predicted acceptance
 --   leases             sorted set of claimed ids, by when their lease lapses
---   request:<id>       hash: request, replies, entry, length, base, owner, lapses, passed, returned, finished, and
---                      t<offset> for each commit's tokens, as little-endian uint32
+--   request:<id>       hash: request, replies, entry, length, base, needs, owner, lapses, passed, returned, finished,
+--                      and t<offset> for each commit's tokens, as little-endian uint32
 --   replies:<gateway>  stream of Updates
 --   claim:<key>        list of the ids that a claim gave, in case its reply is lost
---   rooms              hash: the id of each serving lane to when it expires, its held, free and most sequences
+--   rooms              hash: the id of each serving lane to when it expires, its held, free and most sequences, and
+--                      their greatest length
 --   drafters           sorted set of the pool's addresses, by when they expire
 local name, prefix, lease_ms, expiry_ms = ARGV[2], ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
 local load, statuses = name .. 'load', name .. 'statuses'
@@ -61,10 +62,11 @@ end
 
 local operations = {}
 
--- id, request, its length, its predicted acceptance, reply stream, the most that may wait (0: no limit).
+-- id, request, its length, the length that it needs room for (0: any), its predicted acceptance, reply stream, the most
+-- that may wait (0: no limit), whether it goes to the head as if a lane had given it back.
 -- Returns -1, or if the queue is full, how long its oldest has waited.
 function operations.submit()
-  local id, request, length, acceptance, replies, limit = unpack(ARGV, FIRST)
+  local id, request, length, needs, acceptance, replies, limit, is_resumed = unpack(ARGV, FIRST)
   local key = key_of(id)
   if redis.call('EXISTS', key) == 1 then return -1 end
   if tonumber(limit) > 0 and redis.call('XLEN', waiting) >= tonumber(limit) then
@@ -75,8 +77,13 @@ function operations.submit()
   end
   local entry = redis.call('XADD', waiting, '*', 'id', id, 'acceptance', acceptance)
   redis.call('HSET', key, 'request', request, 'replies', replies, 'entry', entry, 'length', length, 'base', length,
-    'lapses', 0)
+    'needs', needs, 'lapses', 0)
   redis.call('PEXPIRE', key, expiry_ms)
+  if is_resumed == '1' then
+    redis.call('XDEL', waiting, entry)
+    redis.call('ZADD', leases, 0, id)
+    keep(leases)
+  end
   redis.call('ZADD', load, now + expiry_ms, id)
   keep(waiting)
   keep(load)
@@ -98,6 +105,9 @@ end
 
 -- reply stream, its last entry read, ids. Returns 1 for each id that a lane has or will get.
 function operations.keep_alive()
+  -- A Redis that is out of memory refuses commits but would pass this script, and streams would wait for ever. This
+  -- adds nothing, and is refused as they are. The rest still runs, since it frees memory.
+  local probe = redis.pcall('ZADD', load, 'XX', 0, '')
   redis.call('XTRIM', ARGV[FIRST], 'MINID', ARGV[FIRST + 1])
   redis.call('ZREMRANGEBYSCORE', load, '-inf', now)
   local alive = {}
@@ -113,7 +123,7 @@ function operations.keep_alive()
   end
   -- An emptied stream lives on too, or its ids could start again below the last that was read.
   for _, key in ipairs({ARGV[FIRST], waiting, leases, load}) do keep(key) end
-  return alive
+  return type(probe) == 'table' and probe or alive
 end
 
 -- How many of the waiting requests go to this lane, if each in turn goes to the least loaded.
@@ -140,31 +150,45 @@ local function fair_share(lane, held, free, most)
   return math.max(share, #redis.call('XRANGE', waiting, '-', now - DEFER_MS, 'COUNT', free))
 end
 
--- The entries of `waiting` to admit.
-local function choose(count, patience_ms, window)
-  local entries = redis.call('XRANGE', waiting, '-', '+', 'COUNT', count + (patience_ms > 0 and window or 0))
-  if #entries <= count then return entries end
-  local places, first = {}, 1
-  while first <= count do
-    local passed = redis.call('HGET', key_of(entries[first][2][2]), 'passed')
-    if not passed or now - passed < patience_ms then break end
-    first = first + 1
+-- Nil if no serving lane holds longer sequences than this one. Or else a test for the ids to leave to those that do.
+local function too_long_for(max_length)
+  local longest = max_length
+  for _, room in pairs(current(rooms)) do longest = math.max(longest, (struct.unpack('<I4', room, 13))) end
+  if longest == max_length then return nil end
+  return function(id)
+    local needs, length = unpack(redis.call('HMGET', key_of(id), 'needs', 'length'))
+    needs = length and math.max(needs, length + 1) or 0
+    return max_length < needs and needs <= longest
   end
-  for place = first, #entries do
-    places[#places + 1] = place
-    entries[place].acceptance = tonumber(entries[place][2][4])
+end
+
+-- The entries of `waiting` to admit.
+local function choose(count, patience_ms, window, is_too_long)
+  local reach = count + ((patience_ms > 0 or is_too_long) and window or 0)
+  local entries = redis.call('XRANGE', waiting, '-', '+', 'COUNT', reach)
+  if #entries <= count and not is_too_long then return entries end
+  local places, is_overdue = {}, true
+  for place, entry in ipairs(entries) do
+    if not (is_too_long and is_too_long(entry[2][2])) then
+      if is_overdue and patience_ms > 0 then
+        -- One whose gateway has gone is never marked as passed. It goes too, or it would hide the overdue behind it.
+        local passed, exists = unpack(redis.call('HMGET', key_of(entry[2][2]), 'passed', 'entry'))
+        is_overdue = #places < count and (not exists or passed and now - passed >= patience_ms)
+      end
+      places[#places + 1], entry.priority = place, is_overdue and 2 or tonumber(entry[2][4])
+    end
   end
   table.sort(places, function(a, b)
-    if entries[a].acceptance == entries[b].acceptance then return a < b end
-    return entries[a].acceptance > entries[b].acceptance
+    if entries[a].priority == entries[b].priority then return a < b end
+    return entries[a].priority > entries[b].priority
   end)
 
   local chosen, youngest = {}, 0
-  for i = 1, count do
-    local place = i < first and i or places[i - first + 1]
+  for i = 1, math.min(count, #places) do
+    local place = places[i]
     chosen[i], entries[place].is_chosen, youngest = entries[place], true, math.max(youngest, place)
   end
-  for place = youngest - 1, first, -1 do -- down to one that was passed before, as were all older ones
+  for place = youngest - 1, 1, -1 do -- down to one that was passed before, as were all older ones
     local key = key_of(entries[place][2][2])
     if not entries[place].is_chosen and redis.call('EXISTS', key) == 1 then
       if redis.call('HSETNX', key, 'passed', now) == 0 then break end
@@ -177,7 +201,8 @@ end
 -- Returns whether requests were left waiting, then {request, committed tokens, lapses, was held, age} for each claim.
 function operations.claim()
   local lane, room, owner, suspect_lapses, allow_suspect, patience_ms, window = unpack(ARGV, FIRST)
-  local held, free, most = struct.unpack('<I4I4I4', room)
+  local held, free, most, max_length = struct.unpack('<I4I4I4I4', room)
+  local is_too_long = too_long_for(max_length)
   local memo, ids, claims = prefix .. 'claim:' .. owner, {}, {}
 
   local function take(id, is_lapsed)
@@ -206,10 +231,10 @@ function operations.claim()
   local num_repeated = #ids
   if num_repeated > 0 then renew(ids) end
   for _, id in ipairs(redis.call('ZRANGE', leases, '-inf', '(' .. now, 'BYSCORE')) do
-    if #ids < free then take(id, true) end
+    if #ids < free and not (is_too_long and is_too_long(id)) then take(id, true) end
   end
   local share = #ids < free and fair_share(lane, held + #ids, free - #ids, most) or 0
-  for _, entry in ipairs(share > 0 and choose(share, tonumber(patience_ms), window) or {}) do
+  for _, entry in ipairs(share > 0 and choose(share, tonumber(patience_ms), window, is_too_long) or {}) do
     redis.call('XDEL', waiting, entry[1])
     take(entry[2][2], false)
   end
@@ -219,7 +244,7 @@ function operations.claim()
     for i = num_repeated + 1, #ids do redis.call('RPUSH', memo, ids[i]) end
     redis.call('PEXPIRE', memo, lease_ms)
   end
-  note_room(lane, struct.pack('<I4I4I4', held + #ids, free - #ids, most))
+  note_room(lane, struct.pack('<I4I4I4I4', held + #ids, free - #ids, most, max_length))
   return {math.min(redis.call('XLEN', waiting), 1), claims}
 end
 
