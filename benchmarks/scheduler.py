@@ -80,7 +80,7 @@ async def fairness(seconds: float) -> None:
             print(f"32 like requests of {length} tokens: time per token's 95th percentile is {ratio:.3f} x the median")
 
     plain_ms = 0.0
-    for selector in ("--policy=off", "--max-step-slowdown=3", "--max-step-slowdown=1.5", "--max-step-slowdown=1.2"):
+    for selector in ("--policy=off", "--max-step-slowdown=4", "--max-step-slowdown=1.5", "--max-step-slowdown=1.2"):
         async with open_lanes(GPU, DRAFT_MODEL, selector) as lanes, lanes.load(np.linspace(0.1, 0.9, 32).tolist()):
             rate = await lanes.tokens_per_second(seconds)
         times = [answer.ms_per_token for answer in lanes.answers]

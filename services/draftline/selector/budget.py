@@ -51,9 +51,15 @@ def running_total(values: Floats) -> Floats:
 
 
 def adaptive_budget(
-    survivals: Floats, depths: Ints, step: Step, draft_ms: float, max_slowdown: float, nudge: int = 0
+    survivals: Floats,
+    depths: Ints,
+    step: Step,
+    draft_ms: float,
+    max_slowdown: float,
+    nudge: int = 0,
+    max_loss: float = 1.0,
 ) -> Ints:
-    """The budget with the most expected tokens per millisecond, moved by `nudge` slots."""
+    """The budget with the most expected tokens per millisecond, moved by `nudge` slots if `max_loss` allows."""
     # A slot that opens an attention tile may outrank cheaper ones, so the batch is also tried without such slots.
     tile = step.costs.table.attention_tile
     choices = [depths, np.minimum(depths, tile - 1)] if tile and depths.max() >= tile else [depths]
@@ -63,11 +69,12 @@ def adaptive_budget(
         step_ms = step.total_ms(ranking.ms_by_budget(step), draft_ms)
         # The drafting is already paid for, so rows that add nothing are allowed even if it broke the bound.
         is_allowed = step_ms <= max(step.limit_ms(max_slowdown), step_ms[0])
-        rates = ranking.worth_by_budget() / step_ms * is_allowed
+        rates = step.rates(ranking.worth_by_budget(), step_ms) * is_allowed
         budget = int(rates.argmax())
         if rates[budget] > best_rate:
             nudged = min(max(budget + nudge, 0), len(ranking))
-            best_rate, best = rates[budget], ranking.kept(nudged if is_allowed[nudged] else budget)
+            is_tried = rates[nudged] > (1 - max_loss) * rates[budget]
+            best_rate, best = rates[budget], ranking.kept(nudged if is_tried else budget)
     return best
 
 

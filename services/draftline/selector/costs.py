@@ -157,6 +157,7 @@ class Step:
     num_prompt_rows: int = 0
     num_elsewhere: int = 0  # sequences of the other cohort
     beside_ms: float = 0.0  # drafting that overlaps the other cohort's Verify
+    num_absent: int = 0  # sequences that will soon be decoding too
     _ms: Floats = field(init=False, default_factory=lambda: np.zeros(0))
 
     def __post_init__(self) -> None:
@@ -180,6 +181,14 @@ class Step:
         """Verifying and overhead. Prompt rows move the drafts along the staircase but aren't charged to them."""
         ms = self._table_ms(max_budget)
         return np.asarray(np.maximum(ms[1:] - ms[1], 0) + (ms[0] + self.costs.overhead_ms))
+
+    def rates(self, worth: Floats, step_ms: Floats) -> Floats:
+        """Tokens a millisecond, as if the absent were there: a token saves only what it will cost in that batch."""
+        if not self.num_absent:
+            return worth / step_ms
+        count = len(self.lengths) + self.num_absent
+        absent_ms = max(0.0, self.costs.ms(count, np.array([count]), self._context)[0] - self._table_ms(0)[0])
+        return np.asarray((worth + self.num_absent) / (step_ms + absent_ms))
 
     def total_ms(self, verify_ms: Floats, draft_ms: float) -> Floats:
         return np.asarray(np.maximum(verify_ms + draft_ms, self.beside_ms))

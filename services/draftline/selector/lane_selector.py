@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -30,7 +31,9 @@ log = logging.getLogger(__name__)
 
 _IDLE_STEPS = 8
 _EXPLORE_EVERY = 64  # steps. A neighbouring budget is then tried, so that a bad cell of the table can't hide.
+_RECENT_PLANS = 3  # a place in the batch that has been empty for fewer is likely to be filled again
 _NUDGES = (1, 2, -1, 4)
+_MAX_NUDGE_LOSS = 0.25  # of a step. Only the largest nudge may lose more, as it does where it opens a tile.
 _SLOW_READER_MS = 0.01  # a token. A drafter that reads faster gains nothing by starting early.
 
 
@@ -56,6 +59,7 @@ class LaneSelector:
         self._horizon, self._overlap, self._speedup = Horizon(), Overlap(), Speedup()
         self._selected: dict[int, _Selected] = {}  # by cohort
         self._num_elsewhere = [0, 0]
+        self._recent_sizes = [deque([0], _RECENT_PLANS) for _ in range(2)]  # by cohort, with those about to join
         self._reader = ""
         self._num_plans = 0
         self._nudge = 0  # for the next budget
@@ -112,6 +116,7 @@ class LaneSelector:
         records = [self._records[drafts.drafter] for drafts in request.drafts]
         offers = {r: r.offer(d, ids, width, is_adaptive) for r, d in zip(records, request.drafts, strict=True)}
         step = Step(self._costs, lengths, request.num_prompt_rows, self._num_elsewhere[request.cohort])
+        step.num_absent = max(max(self._recent_sizes[request.cohort]) - len(ids), int(request.num_prompt_rows > 0))
         if step.is_overlapped:
             step.beside_ms = sum(offer.draft_ms for record, offer in offers.items() if record.has_own_hardware)
         listed = list(offers.values())
@@ -132,8 +137,8 @@ class LaneSelector:
             survivals, depths = all_survivals[sources, range(count)], all_depths[sources, range(count)]
         draft_ms = sum(offer.draft_ms for offer in offers) - step.beside_ms
         if self.policy.name == "adaptive":
-            nudge = self._nudge * (1 + count // 4)
-            return adaptive_budget(survivals, depths, step, draft_ms, self._max_slowdown, nudge), sources
+            nudge, max_loss = self._nudge * (1 + count // 4), 1 if self._nudge == max(_NUDGES) else _MAX_NUDGE_LOSS
+            return adaptive_budget(survivals, depths, step, draft_ms, self._max_slowdown, nudge, max_loss), sources
         if self.policy.name == "dcut":
             return dcut_budget(survivals, depths, step, draft_ms, self._even_depth(count)), sources
         return np.minimum(depths, self._even_depth(count)), sources  # the batch may have grown since the plan
@@ -151,6 +156,7 @@ class LaneSelector:
             response.predicted_verify_ms = self.select(request.unasked, keeps_all=True).predicted_verify_ms
         selected = self._selected.pop(request.cohort, None)
         self._num_elsewhere[request.cohort] = request.num_elsewhere
+        self._recent_sizes[request.cohort].append(len(ids) + request.num_joining)
         self._learn(request, ids, selected.offers if selected else {})
         self._judge_overlap(selected, len(ids) + request.num_elsewhere, float(lengths.mean()))
 
@@ -236,7 +242,7 @@ class LaneSelector:
         turn, phase = divmod(self._num_plans, _EXPLORE_EVERY)
         self._nudge = 0 if phase else _NUDGES[turn % len(_NUDGES)]
         # Those about to join count already, or the first few of a burst would be drafted as if alone.
-        step = Step(self._costs, np.resize(lengths, len(ids) + request.num_joining), 0, request.num_elsewhere)
+        step = Step(self._costs, np.resize(lengths, max(self._recent_sizes[request.cohort])), 0, request.num_elsewhere)
         plans = self._planner.plan(outlooks, step)
         return {name: plan.loosened() for name, plan in plans.items()} if self._nudge > 0 else plans
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from draftline.errors import DraftlineError
 
 MAX_FIXED_DEPTH = 32
-DEFAULT_MAX_STEP_SLOWDOWN = 3.0
+DEFAULT_MAX_STEP_SLOWDOWN = 4.0
 
 
 @dataclass(frozen=True)

@@ -80,3 +80,15 @@ def test_the_slowdown_bound_holds_even_for_sure_drafts():
 )
 def test_the_tile_rule(num_sequences, attention_tile, depth):
     assert tile_depth(num_sequences, tables.staircase(128, attention_tile=attention_tile)) == depth
+
+
+@pytest.mark.parametrize(("num_absent", "kept"), [(0, 1), (31, 0)])
+def test_a_slot_is_worth_only_what_a_token_will_cost_once_the_absent_decode_too(num_absent, kept):
+    step = Step(LiveVerifyCosts(tables.knee(8)), np.array([32]), num_prompt_rows=128, num_absent=num_absent)
+    assert adaptive_budget(np.array([[0.6]]), np.array([1]), step, 0.0, 100.0).tolist() == [kept]
+
+
+@pytest.mark.parametrize(("max_loss", "budget"), [(0.25, 120), (1.0, 121)])
+def test_trying_a_larger_budget_opens_a_tile_only_if_it_may_lose_that_much(max_loss, budget):
+    step = step_of(tables.staircase(128), 8)
+    assert adaptive_budget(*drafts(8, 16, low=0.99), step, 0.0, 100.0, nudge=1, max_loss=max_loss).sum() == budget

@@ -252,3 +252,10 @@ def test_select_is_asked_only_when_drafts_compete_for_rows(count, asks):
     lane = SimulatedLane("adaptive", tables.staircase(128), count, draft_table=tables.draft_table(0.001))
     totals = lane.run(50, 0.8)
     assert (totals.proposals, totals.selections) == (49, 49 * asks)
+
+
+def test_a_batch_that_has_only_just_emptied_is_not_drafted_as_if_it_would_stay_so():
+    lane = SimulatedLane("adaptive", tables.knee(8), 32, draft_table=tables.draft_table(8, catch_up_ms_per_token=1))
+    lane.run(3, 0.7)
+    lane.replace_requests(2, length=100)
+    assert [bool(lane.run(1, 0.7).proposals) for _ in range(4)] == [False, False, False, True]
