@@ -14,13 +14,14 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from standins import REVISION, token_at
+from standins import REVISION
 
 from draftline.cli.wiring import in_background
 from draftline.errors import DraftlineError
 from draftline.gateway.relay import Relay
 from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.redis import RedisQueue
+from draftline.simulation.standins import Script
 from draftline.transport import check_port
 from draftline_proto.v1.queue_pb2 import QueuedRequest
 from draftline_proto.v1.status_pb2 import LANE_STATE_SERVING
@@ -72,7 +73,7 @@ class Lanes:
                 answer.times.append(time.perf_counter())
                 answer.counts.append(len(update.token_ids))
         positions = range(request.num_prompt_tokens, request.max_length)
-        assert request.token_ids[positions[0] :] == [token_at(request.sampling.seed, at) for at in positions]
+        assert request.token_ids[positions[0] :] == [Script(request.sampling.seed).token_at(at) for at in positions]
         return answer
 
     @contextlib.asynccontextmanager

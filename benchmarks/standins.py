@@ -22,19 +22,15 @@ from draftline.drafter.family import Draft
 from draftline.drafter.service import DrafterService
 from draftline.drafter.stop_rule import Stopper
 from draftline.grpc_worker import WorkerServer
-from draftline.packed import Entry, split, unpack_batch
+from draftline.packed import Entry
+from draftline.simulation.standins import WRONG, Script, StandInEngine, stop_early
 from draftline.verifier.service import VerifierService
 from draftline_proto.v1 import worker_pb2
 from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
 from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest, VerifyResponse
 
 REVISION = "stand-in"
-WRONG = 101  # a token that the text never holds
 KV_CACHE_TOKENS = 1 << 24
-
-
-def token_at(seed: int, position: int) -> int:
-    return 200 + (seed + 7919 * position) % 797
 
 
 @dataclass(frozen=True)
@@ -56,18 +52,10 @@ def identity(model: str, revision: str) -> Identity:
     )
 
 
-class Engine:
+class Engine(StandInEngine):
     def __init__(self, timing: Timing, revision: str) -> None:
         self._timing, self._identity = timing, identity("target", revision)
-        self._sequences: dict[int, list[int]] = {}  # seed, length, number computed
-
-    def table(self) -> VerifyTable:
-        shapes = [(1, 2**power) for power in range(13)] + [(count, count * k) for count in (16, 256) for k in (1, 8)]
-        points = [VerifyPoint(sequences=n, rows=rows, context=32, ms=self._timing.ms(n, rows)) for n, rows in shapes]
-        return VerifyTable(identity=self._identity, row_tile=128, points=points)
-
-    def info(self) -> VerifierInfo:
-        return VerifierInfo(
+        info = VerifierInfo(
             identity=self._identity.model_dump(),
             max_model_len=1 << 20,
             kv_cache_tokens=KV_CACHE_TOKENS,
@@ -75,44 +63,23 @@ class Engine:
             max_prompt_rows=2048,
             hardware_id="the verifier's",
         )
+        super().__init__(info)
 
-    def forget_all(self) -> None:
-        self._sequences.clear()
+    def table(self) -> VerifyTable:
+        shapes = [(1, 2**power) for power in range(13)] + [(count, count * k) for count in (16, 256) for k in (1, 8)]
+        points = [VerifyPoint(sequences=n, rows=rows, context=32, ms=self._timing.ms(n, rows)) for n, rows in shapes]
+        return VerifyTable(identity=self._identity, row_tile=128, points=points)
 
     def verify(self, request: VerifyRequest) -> VerifyResponse:
-        started, num_rows = time.perf_counter(), 0
-        for sequence_id in request.batch.released_ids:
-            self._sequences.pop(sequence_id, None)
-        computed, verified, emitted, tokens = [], [], [], []
-        drafts = split(request.draft_token_ids[:], request.depths[:])
-        for entry, max_rows, draft in zip(unpack_batch(request.batch), request.max_rows[:], drafts, strict=True):
-            if entry.start:
-                self._sequences[entry.sequence_id] = [entry.start.sampling.seed, len(entry.token_ids), 0]
-            seed, length, before = state = self._sequences[entry.sequence_id]
-            reached, count = min(length, before + max_rows), 0
-            num_rows += reached - before + len(draft)
-            if reached == length:
-                count = 1 + (draft.index(WRONG) if WRONG in draft else len(draft))
-                tokens += [*draft[: count - 1], token_at(seed, length + count - 1)]
-            state[1:] = length + count, reached + max(count - 1, 0)
-            computed.append(state[2])
-            verified.append(len(draft))
-            emitted.append(count)
-        response = VerifyResponse(
-            num_computed=computed,
-            num_verified=verified,
-            num_emitted=emitted,
-            token_ids=tokens,
-            num_free_tokens=KV_CACHE_TOKENS - sum(computed),
-        )
-        self._timing.wait(started, len(emitted), num_rows)
+        started, response = time.perf_counter(), super().verify(request)
+        self._timing.wait(started, len(self.shapes), sum(rows for rows, _ in self.shapes))
         return response
 
 
 class Drafter:
     def __init__(self, timing: Timing, max_depth: int, hardware_id: str) -> None:
         self._timing, self._max_depth, self._hardware_id = timing, max_depth, hardware_id
-        self._sequences: dict[int, tuple[int, float]] = {}  # seed, acceptance
+        self._sequences: dict[int, tuple[Script, float]] = {}  # with its acceptance
         self._random = random.Random(0).random
         self.num_passes = 0
 
@@ -130,27 +97,16 @@ class Drafter:
     def propose(self, entries: list[Entry], max_depths: list[int], stop_rule: StopRule | None) -> list[Draft | None]:
         for entry in entries:
             if entry.start:
-                self._sequences[entry.sequence_id] = entry.start.sampling.seed, entry.token_ids[0] / 100
-        states = [self._sequences[entry.sequence_id] for entry in entries]
-        if stop_rule and self._timing.row_ms:
-            max_depths = self._stopped(Stopper(stop_rule), [acceptance for _, acceptance in states], max_depths)
-        self.num_passes = max(max_depths, default=0)
-        drafts: list[Draft | None] = []
-        for entry, (seed, acceptance), depth in zip(entries, states, max_depths, strict=True):
-            length = entry.base_length + len(entry.token_ids)
-            guesses = [token_at(seed, length + k) if self._random() < acceptance else WRONG for k in range(depth)]
+                self._sequences[entry.sequence_id] = Script(entry.start.sampling.seed), entry.token_ids[0] / 100
+        drafts = []
+        for entry, depth in zip(entries, max_depths, strict=True):
+            (script, acceptance), length = self._sequences[entry.sequence_id], entry.base_length + len(entry.token_ids)
+            guesses = [script.token_at(length + k) if self._random() < acceptance else WRONG for k in range(depth)]
             drafts.append(Draft(guesses, [acceptance] * depth))
+        if stop_rule and self._timing.row_ms:
+            stop_early(drafts, Stopper(stop_rule))
+        self.num_passes = max((len(draft.token_ids) for draft in drafts), default=0)
         return drafts
-
-    @staticmethod
-    def _stopped(stopper: Stopper, confidences: list[float], max_depths: list[int]) -> list[int]:
-        depths, running = [0] * len(max_depths), list(range(len(max_depths)))
-        while running:
-            for index in running:
-                stopper.add_slot(index, confidences[index])
-                depths[index] += 1
-            running = stopper.go_on([index for index in running if depths[index] < max_depths[index]])
-        return depths
 
 
 class Timed:

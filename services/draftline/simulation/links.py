@@ -1,0 +1,64 @@
+"""Links to the stand-ins, whose calls take the time that the cost tables give them."""
+
+import asyncio
+
+import numpy as np
+
+from draftline import rpc
+from draftline.costs.predict import DraftCosts, VerifyCosts
+from draftline.costs.table import DraftTable, VerifyTable, dump_tables
+from draftline.drafter.service import DrafterService
+from draftline.simulation.standins import StandInDrafter, StandInEngine
+from draftline.verifier.service import VerifierService
+from draftline_proto.v1.drafter_pb2 import Drafts
+from draftline_proto.v1.verifier_pb2 import VerifyResponse
+
+
+class VerifierLink(rpc.LocalLink):
+    def __init__(self, engine: StandInEngine, table: VerifyTable, device: asyncio.Lock, overhead_ms: float) -> None:
+        """Workers that share a `device` take turns."""
+        super().__init__(VerifierService(engine, dump_tables([table])))
+        self._engine, self._costs, self._device, self._overhead_ms = engine, VerifyCosts(table), device, overhead_ms
+
+    async def call(
+        self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, timeout_s: float
+    ) -> rpc.Response:
+        response = await super().call(method, request, timeout_s)
+        if isinstance(response, VerifyResponse):
+            response.verify_ms = self._ms(self._engine.shapes) if self._engine.shapes else 0.0
+            async with self._device:
+                await asyncio.sleep((response.verify_ms + self._overhead_ms) / 1000)
+        return response
+
+    def _ms(self, shapes: list[tuple[int, int]]) -> float:
+        rows, contexts = np.array(shapes).T
+        ms, table = float(self._costs.ms(len(rows), rows.sum(keepdims=True), contexts.mean())[0]), self._costs.table
+        if table.attention_tile:
+            ms += float((rows - 1) // table.attention_tile @ contexts) * table.attention_tile_ms / 1000
+        return ms
+
+
+class DrafterLink(rpc.LocalLink):
+    def __init__(self, drafter: StandInDrafter, table: DraftTable, device: asyncio.Lock, target_revision: str) -> None:
+        super().__init__(DrafterService([(drafter, dump_tables([table]))], target_revision))
+        self._costs, self._device, self._is_block = DraftCosts(table), device, drafter.spec().is_block_drafter
+
+    async def call(
+        self, method: rpc.Method[rpc.Request, rpc.Response], request: rpc.Request, timeout_s: float
+    ) -> rpc.Response:
+        response = await super().call(method, request, timeout_s)
+        if isinstance(response, Drafts) and response.depths:
+            response.propose_ms = self._ms(response)
+            async with self._device:
+                await asyncio.sleep(response.propose_ms / 1000)
+        return response
+
+    def _ms(self, drafts: Drafts) -> float:
+        depths = np.maximum(drafts.depths[:], 1)
+        ms = drafts.num_catch_up_tokens * self._costs.table.catch_up_ms_per_token
+        if self._is_block:
+            return ms + float(self._costs.ms(len(depths), int(depths.max())))
+        # Each pass holds only the sequences whose drafts go that deep.
+        passes = np.arange(1, depths.max() + 1)
+        counts = (depths >= passes[:, None]).sum(axis=1)
+        return ms + float((self._costs.ms(counts, passes) - self._costs.ms(counts, passes - 1)).sum())

@@ -1,0 +1,161 @@
+"""Records a trace from real workers.
+
+The text never depends on the drafts. So the target decodes plainly, in large batches, and no draft is ever verified:
+each is compared with the text afterwards.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from draftline.drafter.family import Draft, Family
+from draftline.errors import DraftlineError
+from draftline.packed import Entry, pack_batch, split
+from draftline.selector.planning import MAX_DEPTH
+from draftline.simulation.trace import Trace, TracedDraft, TracedDrafter, TracedRequest
+from draftline.verifier.engine import Engine
+from draftline_proto.v1.queue_pb2 import QueuedRequest
+from draftline_proto.v1.verifier_pb2 import VerifyRequest
+from draftline_proto.v1.worker_pb2 import SequenceStart
+
+
+class _Recording:
+    def __init__(self, sequence_id: int, request: QueuedRequest) -> None:
+        self.id, self.request = sequence_id, request
+        self.tokens = list(request.token_ids)
+        self.num_computed = 0
+        self.lengths: dict[Engine | Family, int] = defaultdict(int)  # how many of its tokens each worker holds
+        self.drafts: dict[Family, list[Draft]] = defaultdict(list)
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.request.num_prompt_tokens :]
+
+    @property
+    def is_finished(self) -> bool:
+        has_stopped = bool(self.output) and self.tokens[-1] in self.request.stop_token_ids
+        return has_stopped or len(self.tokens) >= self.request.max_length
+
+    def entry(self, worker: Engine | Family) -> Entry:
+        held, self.lengths[worker], request = self.lengths[worker], len(self.tokens), self.request
+        start = SequenceStart(
+            sequence_id=self.id, sampling=request.sampling, num_prompt_tokens=request.num_prompt_tokens
+        )
+        return Entry(self.id, held, self.tokens[held:], None if held else start)
+
+
+def record(
+    engine: Engine,
+    attached: Sequence[Family],
+    detached: Sequence[Family],
+    requests: Sequence[QueuedRequest],
+    max_num_seqs: int,
+    on_progress: Callable[[int], object] = lambda _: None,
+) -> Trace:
+    """`on_progress` is given counts that add up to the most tokens that the requests allow."""
+    info, families = engine.info(), [*attached, *detached]
+    room = min(info.kv_cache_tokens, *(family.kv_cache_tokens or info.kv_cache_tokens for family in families))
+
+    def size(recording: _Recording) -> int:
+        return recording.request.max_length + MAX_DEPTH + info.block_tokens
+
+    if (longest := max(request.max_length for request in requests)) > info.kv_cache_tokens:
+        raise DraftlineError(
+            f"A request needs room for {longest} tokens but the KV cache holds {info.kv_cache_tokens}. "
+            "Lower --max-tokens or raise --kv-cache-tokens."
+        )
+    recordings = [_Recording(number, request) for number, request in enumerate(requests, 1)]
+    waiting, running, released_ids = deque(recordings), list[_Recording](), list[int]()
+    while waiting or running:
+        # Each has room for all of its answer, so none is preempted, and no drafter leaves one out.
+        while (
+            waiting and len(running) < max_num_seqs and (not running or sum(map(size, [*running, waiting[0]])) <= room)
+        ):
+            running.append(waiting.popleft())
+        advanced = _decode(engine, running, released_ids, info.max_prompt_rows)
+        released_ids = [each.id for each in advanced if each.is_finished]
+        running = [each for each in running if not each.is_finished]
+        for family in families:
+            for sequence_id in released_ids:
+                family.release(sequence_id)
+            _draft(family, [each for each in advanced if not each.is_finished])
+        on_progress(sum(1 + (each.request.max_length - len(each.tokens)) * each.is_finished for each in advanced))
+
+    specs = {family: family.spec() for family in families}
+    drafters = [
+        TracedDrafter(
+            name=spec.name,
+            revision=spec.identity.revision,
+            max_depth=min(spec.max_depth, MAX_DEPTH),
+            is_block_drafter=spec.is_block_drafter,
+            is_attached=family in attached,
+        )
+        for family, spec in specs.items()
+    ]
+    traced = [
+        TracedRequest(
+            num_prompt_tokens=each.request.num_prompt_tokens,
+            num_cached_tokens=num_cached,
+            num_output_tokens=len(each.output),
+            max_tokens=each.request.max_length - each.request.num_prompt_tokens,
+            drafts={spec.name: _judged(each.drafts[family], each.output) for family, spec in specs.items()},
+        )
+        for each, num_cached in zip(recordings, _num_cached(requests, info.block_tokens), strict=True)
+    ]
+    return Trace(model=info.identity.model, revision=info.identity.revision, drafters=drafters, requests=traced)
+
+
+def _decode(engine: Engine, running: list[_Recording], released_ids: list[int], rows_left: int) -> list[_Recording]:
+    """One plain step. Returns those that got a token."""
+    rows = {}
+    for each in running:
+        if count := min(len(each.tokens) - each.num_computed, rows_left + bool(each.output)):
+            rows[each], rows_left = count, rows_left - count + bool(each.output)
+    batch = pack_batch([each.entry(engine) for each in rows], released_ids)
+    response = engine.verify(VerifyRequest(batch=batch, max_rows=rows.values(), depths=[0] * len(rows)))
+    for sequence_id, failure in response.failures.items():
+        raise DraftlineError(f"Prompt {sequence_id} failed: {failure}")
+    emitted = split(response.token_ids, response.num_emitted)
+    for each, num_computed, tokens in zip(rows, response.num_computed, emitted, strict=True):
+        each.tokens += tokens
+        each.num_computed = num_computed
+        each.lengths[engine] = 0 if each.id in response.missing_ids else len(each.tokens)
+    return [each for each, tokens in zip(rows, emitted, strict=True) if tokens]
+
+
+def _draft(family: Family, recordings: list[_Recording]) -> None:
+    while recordings:  # a drafter reads long prompts over several calls
+        drafts = family.propose([each.entry(family) for each in recordings], [MAX_DEPTH] * len(recordings), None)
+        is_reading = any(draft and draft.num_catch_up_tokens for draft in drafts)
+        behind = []
+        for each, draft in zip(recordings, drafts, strict=True):
+            if draft and draft.num_behind and is_reading:
+                behind.append(each)
+            else:
+                each.drafts[family].append(draft or Draft())
+                each.lengths[family] *= bool(draft)
+        recordings = behind
+
+
+def _num_alike(one: Sequence[int], other: Sequence[int]) -> int:
+    return sum(takewhile(bool, map(int.__eq__, one, other)))
+
+
+def _judged(drafts: list[Draft], output: list[int]) -> list[TracedDraft]:
+    return [
+        (_num_alike(draft.token_ids, output[at : at + MAX_DEPTH]), [round(each, 3) for each in draft.confidences])
+        for at, draft in enumerate(drafts, 1)
+    ]
+
+
+def _num_cached(requests: Sequence[QueuedRequest], block_tokens: int) -> list[int]:
+    """The blocks that each prompt shares with an earlier one."""
+    seen, counts = set[int](), []
+    for prompt in (tuple(request.token_ids) for request in requests):
+        key = num_cached = 0
+        for end in range(block_tokens, len(prompt), block_tokens):
+            key = hash((key, prompt[end - block_tokens : end]))
+            num_cached = end if key in seen else num_cached
+            seen.add(key)
+        counts.append(num_cached)
+    return counts

@@ -1,0 +1,113 @@
+"""A server in tokens: the real relay, queue, lane and selector, between stand-in workers."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from dataclasses import dataclass, field
+
+from draftline import rpc
+from draftline.costs.table import DraftTable, VerifyTable
+from draftline.gateway.relay import Relay
+from draftline.scheduler.lane import Lane, LaneOptions
+from draftline.scheduler.pool import DrafterPool
+from draftline.scheduler.queue.contract import QueueLimits
+from draftline.scheduler.queue.memory import MemoryQueue
+from draftline.selector.policy import DEFAULT_MAX_STEP_SLOWDOWN, Policy
+from draftline.selector.service import SelectorService
+from draftline.simulation.links import DrafterLink, VerifierLink
+from draftline.simulation.standins import STOP, Script, StandInDrafter, StandInEngine
+from draftline.simulation.trace import Trace, TracedDraft, TracedRequest
+from draftline_proto.v1.common_pb2 import Sampling
+from draftline_proto.v1.drafter_pb2 import DrafterSpec
+from draftline_proto.v1.queue_pb2 import QueuedRequest, Update
+from draftline_proto.v1.verifier_pb2 import VerifierInfo
+from draftline_proto.v1.worker_pb2 import Identity
+
+_UNLIMITED = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """All but the policy and the load."""
+
+    trace: Trace
+    verify_table: VerifyTable
+    draft_tables: Mapping[str, DraftTable]  # by name, for the trace's drafters that take part
+    overhead_ms: float = 0.0  # of each step, for scheduling, selection and transport
+    has_drafter_hardware: bool = False  # for the detached drafters
+    max_slowdown: float = DEFAULT_MAX_STEP_SLOWDOWN
+    lane: LaneOptions = field(default_factory=LaneOptions)
+
+
+class SimulatedServer:
+    """For a simulated loop. A request's seed is its number, and the trace's requests repeat as often as needed."""
+
+    def __init__(self, scenario: Scenario, policy: Policy) -> None:
+        self._scenario = scenario
+        queue = MemoryQueue(QueueLimits(max_waiting=_UNLIMITED))
+        selector = rpc.LocalLink(SelectorService(policy, max_slowdown=scenario.max_slowdown))
+        devices = {"verifier": asyncio.Lock(), "drafters": asyncio.Lock()}
+        self._lane = Lane(queue, self._verifier(devices), selector, DrafterPool(self._drafters(devices)), scenario.lane)
+        self._relay = Relay(queue)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(self._lane.run()), tasks.create_task(self._relay.run())]
+            await self._lane.is_ready.wait()
+            yield
+            for task in running:
+                task.cancel()
+
+    def updates(self, number: int) -> AsyncGenerator[Update]:
+        traced = self.request(number)
+        request = QueuedRequest(
+            token_ids=map(Script(number).token_at, range(traced.num_prompt_tokens)),
+            num_prompt_tokens=traced.num_prompt_tokens,
+            sampling=Sampling(seed=number),
+            max_length=traced.num_prompt_tokens + traced.max_tokens,
+            stop_token_ids=[STOP],
+        )
+        return self._relay.updates(request)
+
+    def request(self, number: int) -> TracedRequest:
+        requests = self._scenario.trace.requests
+        return requests[number % len(requests)]
+
+    def _script(self, number: int) -> Script:
+        traced = self.request(number)
+        return Script(number, traced.num_prompt_tokens + traced.num_output_tokens, traced.num_cached_tokens)
+
+    def _guess(self, drafter: str, number: int, length: int) -> TracedDraft:
+        traced = self.request(number)
+        drafts, at = traced.drafts[drafter], length - traced.num_prompt_tokens - 1
+        return drafts[at] if 0 <= at < len(drafts) else (0, [])
+
+    def _verifier(self, devices: Mapping[str, asyncio.Lock]) -> rpc.Link:
+        table = self._scenario.verify_table
+        info = VerifierInfo(
+            identity=Identity(**table.identity.model_dump()),
+            max_model_len=_UNLIMITED,
+            kv_cache_tokens=_UNLIMITED,
+            block_tokens=16,
+            max_prompt_rows=512 if table.identity.threads else 2048,  # the torch engine's, on a CPU and on a GPU
+            hardware_id="verifier",
+        )
+        return VerifierLink(StandInEngine(info, self._script), table, devices["verifier"], self._scenario.overhead_ms)
+
+    def _drafters(self, devices: Mapping[str, asyncio.Lock]) -> dict[str, rpc.Link]:
+        scenario, links = self._scenario, dict[str, rpc.Link]()
+        for traced in scenario.trace.drafters:
+            if table := scenario.draft_tables.get(traced.name):
+                spec = DrafterSpec(
+                    name=traced.name,
+                    identity=Identity(**table.identity.model_dump()),
+                    max_depth=traced.max_depth,
+                    is_block_drafter=traced.is_block_drafter,
+                    hardware_id="drafters" if scenario.has_drafter_hardware and not traced.is_attached else "verifier",
+                )
+                drafter = StandInDrafter(spec, traced, self._script, functools.partial(self._guess, traced.name))
+                revision = scenario.verify_table.identity.revision
+                links[f"drafter {len(links)}"] = DrafterLink(drafter, table, devices[spec.hardware_id], revision)
+        return links

@@ -1,0 +1,153 @@
+"""An engine and a drafter that compute nothing. They follow a script, and note the work that real ones would do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from draftline.drafter import suffix
+from draftline.drafter.family import Draft
+from draftline.drafter.stop_rule import Stopper
+from draftline.packed import Entry, split, unpack_batch
+from draftline.simulation.trace import TracedDrafter
+from draftline_proto.v1.drafter_pb2 import DrafterSpec, StopRule
+from draftline_proto.v1.verifier_pb2 import VerifierInfo, VerifyRequest, VerifyResponse
+
+STOP, WRONG = 100, 101  # a text holds the first only at its end, and the second never
+USUAL_ROWS, MAX_CATCH_UP_ROWS = 2, 512  # those of PagedDrafter, which can't be imported without torch
+
+
+@dataclass(frozen=True)
+class Script:
+    """One sequence's made-up text."""
+
+    seed: int
+    length: int = 0  # at which it stops by itself; 0 is never
+    num_cached: int = 0
+
+    def token_at(self, position: int) -> int:
+        return STOP if position + 1 == self.length else 200 + (self.seed + 7919 * position) % 797
+
+
+@dataclass(slots=True)
+class _Held:
+    script: Script
+    length: int
+    num_computed: int = 0
+
+
+class StandInEngine:
+    """Its KV cache never runs out."""
+
+    vocab_size = 1000
+
+    def __init__(self, info: VerifierInfo, script_of: Callable[[int], Script] = Script) -> None:
+        """`script_of` is given a sequence's seed."""
+        self.shapes: list[tuple[int, int]] = []  # of the last step: each sequence's rows and context
+        self._info, self._script_of = info, script_of
+        self._sequences: dict[int, _Held] = {}
+
+    def info(self) -> VerifierInfo:
+        return self._info
+
+    def forget_all(self) -> None:
+        self._sequences.clear()
+
+    def assume_computed(self, entry: Entry) -> None:
+        self._sequences[entry.sequence_id] = _Held(Script(0), len(entry.token_ids), len(entry.token_ids) - 1)
+
+    def verify(self, request: VerifyRequest) -> VerifyResponse:
+        for sequence_id in request.batch.released_ids:
+            self._sequences.pop(sequence_id, None)
+        computed, emitted, tokens, self.shapes = [], [], [], []
+        drafts = split(request.draft_token_ids[:], request.depths[:])
+        for entry, max_rows, draft in zip(unpack_batch(request.batch), request.max_rows[:], drafts, strict=True):
+            if entry.start:
+                script = self._script_of(entry.start.sampling.seed)
+                self._sequences[entry.sequence_id] = _Held(script, len(entry.token_ids), script.num_cached)
+            held = self._sequences[entry.sequence_id]
+            reached, count = min(held.length, held.num_computed + max_rows), 0
+            self.shapes.append((reached - held.num_computed + len(draft), reached))
+            if reached == held.length:
+                count = 1 + (draft.index(WRONG) if WRONG in draft else len(draft))
+                tokens += [*draft[: count - 1], held.script.token_at(held.length + count - 1)]
+            held.length, held.num_computed = held.length + count, reached + max(count - 1, 0)
+            computed.append(held.num_computed)
+            emitted.append(count)
+        return VerifyResponse(
+            num_computed=computed,
+            num_verified=request.depths,
+            num_emitted=emitted,
+            token_ids=tokens,
+            num_free_tokens=self._info.kv_cache_tokens - sum(computed),
+        )
+
+
+# Given a sequence's seed and length: how many slots would be accepted, and the confidence of each.
+Guess = Callable[[int, int], tuple[int, Sequence[float]]]
+
+
+class StandInDrafter:
+    """It reads prompts and follows the stop rule as the real one of its family does."""
+
+    vocab_size = StandInEngine.vocab_size
+    kv_cache_tokens: int | None = None
+
+    def __init__(self, spec: DrafterSpec, traced: TracedDrafter, script_of: Callable[[int], Script], guess: Guess):
+        self._spec, self._script_of, self._guess = spec, script_of, guess
+        self._is_model = traced.name != suffix.NAME
+        self._follows_rule = self._is_model and not traced.is_block_drafter
+        self._is_draft_model = self._is_model and not traced.is_attached
+        self._usual_rows = USUAL_ROWS + traced.max_depth * traced.is_attached
+        self._sequences: dict[int, _Held] = {}
+        self._num_right: dict[int, int] = {}  # slots of its last draft that it needn't read again, if they are kept
+
+    def spec(self) -> DrafterSpec:
+        return self._spec
+
+    def release(self, sequence_id: int) -> None:
+        self._sequences.pop(sequence_id, None)
+        self._num_right.pop(sequence_id, None)
+
+    def forget_all(self) -> None:
+        self._sequences.clear()
+        self._num_right.clear()
+
+    def propose(self, entries: list[Entry], max_depths: list[int], stop_rule: StopRule | None) -> list[Draft | None]:
+        drafts, rows_left = [], MAX_CATCH_UP_ROWS if self._is_model else 1 << 30
+        for entry, max_depth in zip(entries, max_depths, strict=True):
+            held = self._follow(entry)
+            num_rows = min(held.length - held.num_computed, self._usual_rows + rows_left)
+            rows_left -= max(0, num_rows - self._usual_rows)
+            held.num_computed += num_rows
+            draft = Draft(num_catch_up_tokens=num_rows - 1, num_behind=max(0, held.length - 1 - held.num_computed))
+            if held.num_computed == held.length:
+                num_right, confidences = self._guess(held.script.seed, held.length)
+                draft.confidences = list(confidences[:max_depth])
+                right = [held.script.token_at(held.length + slot) for slot in range(min(num_right, max_depth))]
+                draft.token_ids = right + [WRONG] * (len(draft.confidences) - len(right))
+            drafts.append(draft)
+        if stop_rule and self._follows_rule:
+            stop_early(drafts, Stopper(stop_rule))
+        if self._is_draft_model:
+            for entry, draft in zip(entries, drafts, strict=True):
+                self._num_right[entry.sequence_id] = sum(token != WRONG for token in draft.token_ids[:-1])
+        return list(drafts)
+
+    def _follow(self, entry: Entry) -> _Held:
+        if entry.start:
+            script = self._script_of(entry.start.sampling.seed)
+            self._sequences[entry.sequence_id] = _Held(script, 0, script.num_cached * self._is_draft_model)
+        held = self._sequences[entry.sequence_id]
+        held.length = entry.base_length + len(entry.token_ids)
+        held.num_computed = min(held.num_computed + self._num_right.pop(entry.sequence_id, 0), held.length - 1)
+        return held
+
+
+def stop_early(drafts: list[Draft], stopper: Stopper) -> None:
+    depths, running = [0] * len(drafts), [index for index, draft in enumerate(drafts) if draft.token_ids]
+    while running:
+        for index in running:
+            stopper.add_slot(index, drafts[index].confidences[depths[index]])
+            depths[index] += 1
+        running = stopper.go_on([index for index in running if depths[index] < len(drafts[index].token_ids)])
+    for draft, depth in zip(drafts, depths, strict=True):
+        del draft.token_ids[depth:], draft.confidences[depth:]
