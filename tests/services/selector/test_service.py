@@ -255,7 +255,7 @@ def test_select_is_asked_only_when_drafts_compete_for_rows(count, asks):
 
 
 def test_a_batch_that_has_only_just_emptied_is_not_drafted_as_if_it_would_stay_so():
-    lane = SimulatedLane("adaptive", tables.knee(8), 32, draft_table=tables.draft_table(8, catch_up_ms_per_token=1))
+    lane = SimulatedLane("adaptive", tables.knee(8), 32)
     lane.run(3, 0.7)
-    lane.replace_requests(2, length=100)
-    assert [bool(lane.run(1, 0.7).proposals) for _ in range(4)] == [False, False, False, True]
+    lane.replace_requests(2)
+    assert [len(lane.run(1, 0.7).drafted) == 2 for _ in range(4)] == [False, False, False, True]  # a probe drafts one
