@@ -49,8 +49,8 @@ def foreign_model(folder, kind, **sizes):
 
 @pytest.fixture(scope="module")
 def smol():
-    """Its KV cache admits three of the prompts, but holds no two with their answers."""
-    return load_vllm(SMOL, kv_cache_tokens=7 * 32)
+    """Its KV cache admits two of the prompts, but is two blocks short of their answers."""
+    return load_vllm(SMOL, kv_cache_tokens=6 * 32)
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +90,7 @@ async def test_so_it_is_at_different_depths_through_a_cancel_and_preemption(smol
         async with contextlib.aclosing(client.stream(prompt, ignore_eos=True)) as stream:
             return [token for _ in range(2) for token in (await anext(stream)).token_ids]
 
-    monkeypatch.setattr("tests.support.stack.TABLE", tables.knee(16))  # too few cheap rows to keep every slot
+    monkeypatch.setattr("tests.support.stack.TABLE", tables.knee(12))  # too few cheap rows to keep every slot
     async with smol_stack(smol, monkeypatch, SMOL, "dcut") as (stack, steps):
         async with stack.lane._claiming:  # one by one, each would be nearly done before the next got in
             calls = asyncio.gather(
