@@ -65,17 +65,22 @@ class Lane:
                 tasks.create_task(work())
             while True:
                 loop = await self._connect()
-                try:
-                    async with asyncio.TaskGroup() as serving:
-                        serving.create_task(loop.run())
-                        serving.create_task(self._watch_idle_verifier())
-                except* DraftlineError as failures:
-                    log.warning("The verifier failed, so its requests go back to the queue: %s", _first(failures))
+                # In a task of its own: a task group that fails while it is being cancelled forgets the cancellation.
+                await asyncio.wait([tasks.create_task(self._serve(loop))])
                 self.is_ready.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._queue.limits.lease_s):  # they lapse all the same, only later
                         await self._give_back(is_lapse=True)
                 await self._report()
+
+    async def _serve(self, loop: StepLoop) -> None:
+        """Until the verifier fails."""
+        try:
+            async with asyncio.TaskGroup() as serving:
+                serving.create_task(loop.run())
+                serving.create_task(self._watch_idle_verifier())
+        except* DraftlineError as failures:
+            log.warning("The verifier failed, so its requests go back to the queue: %s", _first(failures))
 
     async def drain(self, timeout_s: float) -> None:
         """Generates until the lane is idle or its time is nearly up, and hands back the rest."""

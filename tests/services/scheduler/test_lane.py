@@ -7,9 +7,13 @@ import pytest
 
 from draftline import rpc
 from draftline.client import DraftlineError
-from draftline.scheduler.queue.contract import Room
+from draftline.costs.table import dump_tables
+from draftline.scheduler.lane import Lane, LaneOptions
+from draftline.scheduler.pool import DrafterPool
+from draftline.scheduler.queue.contract import QueueLimits, Room
+from draftline.scheduler.queue.memory import MemoryQueue
 from draftline_proto.v1.verifier_pb2 import VerifierInfo
-from tests.support import reference
+from tests.support import reference, tables
 from tests.support.stack import eventually, open_stack, script
 
 PROMPT = [0, 5, 9]
@@ -291,3 +295,26 @@ async def test_a_drafters_deadline_passes_well_before_the_steps_own(zoo):
         stack.selector.after, stack.drafter.call = predict_long, note_deadline
         await stack.client.generate(PROMPT, max_tokens=10, ignore_eos=True)
         assert 10 < max(deadlines) < stack.lane._loop._step_timeout_s / 2
+
+
+async def test_a_lane_stops_even_if_its_verifier_fails_at_that_moment():
+    """As in a pod, whose containers are all told to stop at once."""
+    is_watched = asyncio.Event()
+
+    class Leaving:
+        async def call(self, method, request, timeout_s):
+            if method is rpc.VERIFIER_INFO and not is_watched.is_set():
+                if not lane.is_ready.is_set():
+                    return VerifierInfo(max_prompt_rows=8, cost_table_json=dump_tables([tables.knee(8)]))
+                is_watched.set()
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.Event().wait()
+            raise DraftlineError("It has gone.", "UNAVAILABLE")
+
+    lane = Lane(MemoryQueue(QueueLimits()), Leaving(), Leaving(), DrafterPool({}, None), LaneOptions())
+    running = asyncio.create_task(lane.run())
+    await is_watched.wait()
+    running.cancel()
+
+    assert (await asyncio.wait([running], timeout=10))[0] == {running}
+    assert running.cancelled()
