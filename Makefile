@@ -56,6 +56,7 @@ bench: install programs
 	$(BIN)/python benchmarks/step.py --model $(MODEL)
 	$(BIN)/draftline bench $(MODEL) --draft suffix --draft $(DRAFT) --max-tokens 64 --rounds 1
 	$(BIN)/python benchmarks/scheduler.py
+	$(BIN)/python benchmarks/gateway.py
 
 programs: cluster-programs
 	scripts/install-program redis-server

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from draftline.verifier.torch_engine import TorchEngine
+from draftline_kernels.pick import reference as pick_reference
 from tests.support import reference, tokenizers
 from tests.support.stack import open_stack
 
@@ -50,11 +50,12 @@ async def test_drafted_positions_follow_the_targets_distribution(zoo, sampling):
 
 
 async def test_accepting_a_tenth_of_the_wrong_drafts_fails_that_test(zoo, monkeypatch):
-    accept, chance = TorchEngine._accept, random.Random(0)
+    accept, chance = pick_reference.accept, random.Random(0)
 
-    def lenient(self, work, picks, logits, response):
-        bent = [drafted if chance.random() < 0.1 else pick for pick, drafted in zip(picks, work.draft, strict=False)]
-        accept(self, work, [*bent, picks[-1]], logits, response)
+    def lenient(picks, drafts):
+        slots = [drafted for draft in drafts for drafted in (*draft, None)]
+        pairs = zip(picks, slots, strict=True)
+        return accept([pick if slot is None or chance.random() >= 0.1 else slot for pick, slot in pairs], drafts)
 
-    monkeypatch.setattr(TorchEngine, "_accept", lenient)
+    monkeypatch.setattr(pick_reference, "accept", lenient)
     assert await p_value_at_drafted_positions(zoo, temperature=1.0) < 1e-4

@@ -1,3 +1,4 @@
+import psutil
 import pytest
 
 from draftline import machine
@@ -6,7 +7,7 @@ from draftline import machine
 @pytest.fixture
 def cgroup(tmp_path, monkeypatch):
     monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    monkeypatch.setattr(machine.psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
     monkeypatch.setattr(machine.os, "sched_getaffinity", lambda pid: range(128), raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     return tmp_path

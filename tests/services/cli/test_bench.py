@@ -1,4 +1,5 @@
 import json
+import os
 
 import psutil
 import pytest
@@ -13,9 +14,13 @@ def prompts(tmp_path):
     return f"--prompts={tmp_path / 'prompts.txt'}"
 
 
+def is_its_server(words):
+    return "--policy=off" in words and f"--served-model-name={os.getpid()}" in words
+
+
 def test_one_command_compares_policies_and_a_running_server(zoo, tmp_path, prompts):
     url, out, plot = f"127.0.0.1:{check_port('127.0.0.1', 0)}", tmp_path / "new" / "out.json", tmp_path / "plot.png"
-    model = [zoo.model(), "--dtype=float64"]
+    model = [zoo.model(), "--dtype=float64", f"--served-model-name={os.getpid()}"]
     with serving(tmp_path / "log", *model, "--policy=off", "--api-key=k", f"--port={url.split(':')[1]}"):
         result = draftline(
             *("bench", *model, "--draft", zoo.drafter(), "--policy=off,fixed:3", "--policy=adaptive", prompts),
@@ -35,7 +40,7 @@ def test_one_command_compares_policies_and_a_running_server(zoo, tmp_path, promp
             assert 0 < each["wasted_rows"] < 0.75
     assert "100/s" in result.stdout
     assert plot.read_bytes().startswith(b"\x89PNG")
-    assert not psutil.Process().children()
+    assert not [each for each in psutil.process_iter(["cmdline"]) if is_its_server(each.info["cmdline"] or [])]
 
 
 def test_failed_requests_are_reported_beside_the_figures(zoo, tmp_path, prompts):

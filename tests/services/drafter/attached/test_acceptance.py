@@ -80,7 +80,8 @@ async def test_a_prompt_of_exactly_two_blocks_is_accepted_alike_when_it_comes_ag
 @pytest.mark.parametrize("family", FAMILIES)
 async def test_sequences_that_preempt_each_other_keep_their_text_and_their_acceptance(target, trained, family):
     maker, preempted = trained(family), []
-    async with open_stack(maker.target, maker.spec, policy="fixed:3", kv_cache_tokens=80) as stack:
+    # Four blocks: any two that are admitted together outgrow them, however their arrivals fall.
+    async with open_stack(maker.target, maker.spec, policy="fixed:3", kv_cache_tokens=64) as stack:
         stack.verifier.after = lambda _, __, response: preempted.extend(getattr(response, "preempted_ids", []))
         results = await asyncio.gather(*(stack.client.generate(p, max_tokens=40, ignore_eos=True) for p in PROMPTS))
         await eventually(stack.holds_nothing)
