@@ -5,7 +5,7 @@ DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Many tests wait for other processes, so three at a time suit even two cores. A file's tests share their servers.
-PYTEST := OMP_NUM_THREADS=1 GOMP_SPINCOUNT=1000 $(BIN)/pytest --numprocesses 3 --dist loadfile
+PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 GOMP_SPINCOUNT=1000 $(BIN)/pytest --numprocesses 3 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*/*.[ch])
 
 .PHONY: install run serve format lint test test-all test-vllm test-cluster gpu-check proto bench programs cluster-programs

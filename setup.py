@@ -14,10 +14,11 @@ NATIVE = KERNELS / "native"
 FLAGS = ["-std=gnu11", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]
 
 # variant.c is compiled once for each entry. The portable ones let any CPU test every width.
+# The two wide ones are only for that, so they are built for a quick install and not for speed.
 VARIANTS = {
     "portable4": ["-O3", "-DWIDTH=4"],
-    "portable8": ["-O1", "-DWIDTH=8"],
-    "portable16": ["-O1", "-DWIDTH=16"],
+    "portable8": ["-O1", "-DWIDTH=8", "-DUNROLL="],
+    "portable16": ["-O1", "-DWIDTH=16", "-DUNROLL="],
 }
 if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS["avx512"] = ["-O3", "-DWIDTH=16", "-DUSE_AVX512", "-mavx512f", "-mfma"]

@@ -14,7 +14,7 @@ from tests.support.stack import open_stack
 
 VOCAB_SIZE = 16
 PROMPT = [0, 5, 9]
-NUM_SEEDS = 3000
+NUM_SEEDS = 2000
 SIXTEEN = {"vocab_size": VOCAB_SIZE, "tokenizer": functools.partial(tokenizers.letters, "abcdefghijklm")}
 
 

@@ -12,7 +12,8 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
-#if defined(__clang__)
+#if defined(UNROLL)
+#elif defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
