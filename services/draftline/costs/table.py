@@ -1,6 +1,5 @@
 """The cost-table file format. docs/cost-tables.md describes it."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from draftline.errors import DraftlineError, brief
+from draftline.errors import DraftlineError
+from draftline.versioned import parse_versioned
 from draftline_proto.v1 import worker_pb2
 
 FORMAT_VERSION = 1
@@ -97,14 +97,7 @@ def parse_tables(content: str | bytes, origin: str) -> list[Table]:
             f"Cost table {origin!r} is broken: {reason}. Delete it, or make it again with `draftline profile`."
         )
 
-    try:
-        data = json.loads(content)  # which detects UTF-16 and skips a BOM
-    except (ValueError, RecursionError) as error:
-        raise broken(f"it is not JSON ({brief(error)})") from error
-    if not isinstance(data, dict) or "format_version" not in data:
-        raise broken("it has no format_version")
-    if data["format_version"] != FORMAT_VERSION:
-        raise broken(f"its format_version is {data['format_version']!r}, and this release reads {FORMAT_VERSION}")
+    data = parse_versioned(content, FORMAT_VERSION, broken)
     try:
         return _File.model_validate(data).tables
     except ValidationError as error:

@@ -1,13 +1,13 @@
 """The trace format: what each drafter would propose, all through each answer. docs/simulation.md describes it."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from draftline.drafter.family import MAX_DEPTH
-from draftline.errors import DraftlineError, brief
+from draftline.errors import DraftlineError
+from draftline.versioned import parse_versioned
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 256 << 20
@@ -77,14 +77,7 @@ def read_trace(path: Path) -> Trace:
         raise DraftlineError(f"Can't read trace {str(path)!r}: {error.strerror}. Check --trace.") from error
     if len(content) > MAX_FILE_BYTES:
         raise DraftlineError(f"Trace {str(path)!r} is over {MAX_FILE_BYTES >> 20} MiB. Record fewer prompts.")
-    try:
-        data = json.loads(content)  # which detects UTF-16 and skips a BOM
-    except (ValueError, RecursionError) as error:
-        raise broken(f"it is not JSON ({brief(error)})") from error
-    if not isinstance(data, dict) or "format_version" not in data:
-        raise broken("it has no format_version")
-    if data["format_version"] != FORMAT_VERSION:
-        raise broken(f"its format_version is {data['format_version']!r}, and this release reads {FORMAT_VERSION}")
+    data = parse_versioned(content, FORMAT_VERSION, broken)
     try:
         return Trace.model_validate(data)
     except ValidationError as error:
