@@ -39,6 +39,9 @@ class EngineTimer:
             depths=[(rows + index) // sequences - 1 for index in range(sequences)],
             draft_token_ids=self._tokens(rows - sequences),
         )
+        return self._time_and_forget(request)
+
+    def _time_and_forget(self, request: VerifyRequest) -> float:
         started = time.perf_counter()
         self._engine.verify(request)
         elapsed_ms = (time.perf_counter() - started) * 1000

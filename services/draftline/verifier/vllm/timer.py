@@ -1,11 +1,7 @@
 """The profiler's stopwatch for the vLLM engine."""
 
-import random
-import time
-from collections.abc import Sequence
-
-from draftline.costs.table import Identity
 from draftline.packed import Entry, pack_batch
+from draftline.verifier.timer import EngineTimer
 from draftline.verifier.vllm.engine import VllmEngine
 from draftline_proto.v1.verifier_pb2 import VerifyRequest
 from draftline_proto.v1.worker_pb2 import SequenceStart
@@ -13,17 +9,15 @@ from draftline_proto.v1.worker_pb2 import SequenceStart
 _PROFILER_BLOCK_TOKENS = 16
 
 
-class VllmTimer:
+class VllmTimer(EngineTimer):
     """A sequence's rows beyond the deepest draft that vLLM takes are timed as prompt rows."""
 
+    _engine: VllmEngine
+
     def __init__(self, engine: VllmEngine) -> None:
-        self._engine = engine
-        self._random = random.Random(0)
+        super().__init__(engine)  # with no graph_rows: which graph vLLM replays depends on more than the rows
         info = engine.info()
         self._max_depth = info.limits.max_depth
-        self.identity = Identity.from_proto(info.identity)
-        self.max_model_len = info.max_model_len
-        self.graph_rows: Sequence[int] = ()  # which graph vLLM replays depends on more than the rows
         # Larger blocks than the profiler reckons with hold fewer short sequences.
         self.kv_cache_tokens = info.kv_cache_tokens // -(-info.block_tokens // _PROFILER_BLOCK_TOKENS)
 
@@ -44,12 +38,4 @@ class VllmTimer:
         request = VerifyRequest(
             batch=batch, max_rows=max_rows, depths=depths, draft_token_ids=self._tokens(sum(depths))
         )
-        started = time.perf_counter()
-        self._engine.verify(request)
-        elapsed_ms = (time.perf_counter() - started) * 1000
-        self._engine.forget_all()
-        return elapsed_ms
-
-    def _tokens(self, count: int) -> list[int]:
-        """Varied, because repeated tokens would hide the cost of routing in a mixture of experts."""
-        return self._random.choices(range(self._engine.vocab_size), k=count)
+        return self._time_and_forget(request)
