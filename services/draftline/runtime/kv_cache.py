@@ -14,11 +14,13 @@ from torch import Tensor
 from draftline.packed import Entry
 from draftline.runtime.architecture import Architecture
 from draftline.runtime.backend import Backend
-from draftline.runtime.blocks import BlockPool
+from draftline.runtime.blocks import BlockPool, Key
 from draftline_kernels.paging import BLOCK_TOKENS, LayerCache, Span
 from draftline_kernels.transfer import upload
 from draftline_proto.v1.common_pb2 import Logprobs
 from draftline_proto.v1.worker_pb2 import SequenceStart
+
+_MIN_COPIED_TOKENS = 2
 
 
 def blocks_for(num_tokens: int) -> int:
@@ -39,17 +41,20 @@ class CachedSequence:
     length: int = 0  # how many are committed
     num_computed: int = 0
     blocks: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # of its first blocks, those that are published
+    keys: list[Key] = field(default_factory=list)  # of its first blocks, those that are published
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # from its second token on, as far as known
 
     def span(self, num_rows: int) -> Span:
         return Span(self.num_computed, num_rows, self.blocks)
 
-    def next_key(self) -> bytes:
+    def next_key(self) -> Key:
         """Of its first unpublished block. A collision would hand one tenant another's context, hence SHA-256."""
         first = len(self.keys) * BLOCK_TOKENS
-        parent = self.keys[-1] if self.keys else hashlib.sha256(b"salt" + self.start.cache_salt).digest()
-        return hashlib.sha256(b"next" + parent + array("I", self.tokens[first : first + BLOCK_TOKENS])).digest()
+        if self.keys:
+            before = b"next" + self.keys[-1].before + array("I", self.keys[-1].tokens)
+        else:
+            before = b"salt" + self.start.cache_salt
+        return Key(hashlib.sha256(before).digest(), tuple(self.tokens[first : first + BLOCK_TOKENS]))
 
 
 class KvCache:
@@ -117,7 +122,21 @@ class KvCache:
             sequence.blocks.append(block)
             sequence.keys.append(key)
             sequence.num_computed = end
+        if self.backend.device.type == "cpu" and not sequence.is_private:  # on a GPU, so few rows cost less than a copy
+            self._copy_alike(sequence)
         return sequence.num_computed - before
+
+    def _copy_alike(self, sequence: CachedSequence) -> None:
+        """Prompts seldom part just where a block ends, so the block in which they do is copied."""
+        if sequence.length - 1 - sequence.num_computed < _MIN_COPIED_TOKENS or not self.room_for(sequence):
+            return
+        count, source = self._pool.find_alike(sequence.next_key())
+        end = min(len(sequence.keys) * BLOCK_TOKENS + count, sequence.length - 1)
+        if end - sequence.num_computed >= _MIN_COPIED_TOKENS:
+            self.reserve(sequence, end - sequence.num_computed)  # if that evicts the source, its contents remain
+            for tensor in self._tensors():
+                tensor[sequence.blocks[len(sequence.keys)]] = tensor[source]
+            sequence.num_computed = end
 
     def publish(self, sequence: CachedSequence) -> None:
         """Offers its full blocks of committed, computed tokens to the prefix cache."""
@@ -171,5 +190,8 @@ class KvCache:
     def make_up(self, blocks: Sequence[int]) -> None:
         """Fills blocks with numbers that stand for no tokens."""
         indices = upload(blocks, self.backend.device)
-        for tensor in [*self._features, *(part for layer in self.layers for part in (layer.keys, layer.values))]:
+        for tensor in self._tensors():
             tensor.index_fill_(0, indices, 0.01)
+
+    def _tensors(self) -> list[Tensor]:  # each [blocks, ...]
+        return [*self._features, *(part for layer in self.layers for part in (layer.keys, layer.values))]

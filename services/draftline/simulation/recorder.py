@@ -4,13 +4,14 @@ The text never depends on the drafts. So the target decodes plainly, in large ba
 each is compared with the text afterwards.
 """
 
+import bisect
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from itertools import takewhile
 
 from draftline.drafter.family import Draft, Family
 from draftline.errors import DraftlineError
 from draftline.packed import Entry, pack_batch, split
+from draftline.runtime.blocks import num_alike
 from draftline.selector.planning import MAX_DEPTH
 from draftline.simulation.trace import Trace, TracedDraft, TracedDrafter, TracedRequest
 from draftline.verifier.engine import Engine
@@ -137,25 +138,18 @@ def _draft(family: Family, recordings: list[_Recording]) -> None:
         recordings = behind
 
 
-def _num_alike(one: Sequence[int], other: Sequence[int]) -> int:
-    return sum(takewhile(bool, map(int.__eq__, one, other)))
-
-
 def _judged(drafts: list[Draft], output: list[int]) -> list[TracedDraft]:
     return [
-        (_num_alike(draft.token_ids, output[at : at + MAX_DEPTH]), [round(each, 3) for each in draft.confidences])
+        (num_alike(draft.token_ids, output[at : at + MAX_DEPTH]), [round(each, 3) for each in draft.confidences])
         for at, draft in enumerate(drafts, 1)
     ]
 
 
 def _num_cached(requests: Sequence[QueuedRequest], block_tokens: int) -> list[int]:
-    """The blocks that each prompt shares with an earlier one."""
-    seen, counts = set[int](), []
-    for prompt in (tuple(request.token_ids) for request in requests):
-        key = num_cached = 0
-        for end in range(block_tokens, len(prompt), block_tokens):
-            key = hash((key, prompt[end - block_tokens : end]))
-            num_cached = end if key in seen else num_cached
-            seen.add(key)
-        counts.append(num_cached)
+    """The tokens that each prompt shares with the full blocks of an earlier one."""
+    seen, counts = list[list[int]](), []
+    for prompt in (request.token_ids[:] for request in requests):
+        place = bisect.bisect(seen, prompt)
+        counts.append(max((num_alike(prompt[:-1], each) for each in seen[max(place - 1, 0) : place + 1]), default=0))
+        bisect.insort(seen, prompt[: len(prompt) // block_tokens * block_tokens])
     return counts

@@ -1,3 +1,4 @@
+import os
 import random
 
 import pytest
@@ -6,7 +7,7 @@ from draftline.cli import workers
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.runtime import loading
-from draftline.runtime.blocks import BlockPool
+from draftline.runtime.blocks import BlockPool, Key
 from draftline.verifier.service import VerifierService
 from draftline.verifier.timer import EngineTimer
 from tests.services.verifier.support import LONG, Entry, ask, start
@@ -19,12 +20,41 @@ def load(zoo, **options):
 
 def test_the_least_recently_used_block_is_evicted_first():
     pool = BlockPool(3, max_idle=3)
-    for key in b"a", b"b", b"c":
+    keys = [Key(b"", (token,)) for token in range(3)]
+    for key in keys:
         pool.release(pool.publish(pool.take(), key))
-    pool.release(pool.find(b"a"))
+    pool.release(pool.find(keys[0]))
     assert pool.num_free == 3
     pool.take()
-    assert [pool.find(key) is not None for key in (b"a", b"b", b"c")] == [True, False, True]
+    assert [pool.find(key) is not None for key in keys] == [True, False, True]
+
+
+def test_the_block_that_begins_most_alike_is_found_until_it_is_evicted():
+    rng, pool = random.Random(0), BlockPool(12, max_idle=12)
+    for _ in range(300):
+        key = Key(rng.choice([b"a", b"b"]), tuple(rng.choices(range(3), k=4)))
+        alike = {
+            block: len(os.path.commonprefix([key.tokens, each.tokens]))
+            for block, each in pool._keys.items()
+            if each.before == key.before
+        }
+        count, block = pool.find_alike(key)
+        assert count == max(alike.values(), default=0) == alike.get(block, 0)
+        pool.release(pool.publish(pool.take(), key))
+    pool.evict_all()
+    assert not pool._siblings
+
+
+@pytest.mark.parametrize("kv_cache_tokens", [48, 256])  # with 48, the copy's own block evicts another
+@pytest.mark.parametrize("num_shared", [2, 15, 18, 31])
+def test_on_a_cpu_a_prompt_reuses_the_block_in_which_it_parts_from_another(zoo, num_shared, kv_cache_tokens):
+    engine = load(zoo, kv_cache_tokens=kv_cache_tokens)
+    engine.verify(ask(start(1, LONG)))
+    for id_, prompt in enumerate([[*LONG[:num_shared], 30, 30], LONG[: num_shared + 1]], start=2):
+        response = engine.verify(ask(start(id_, prompt, sampling={"logprobs": 0}), released=[id_ - 1]))
+        assert response.num_cached_tokens == {id_: num_shared}
+        expected = reference.logits(zoo.model(), prompt)[-1].log_softmax(dim=0).max().item()
+        assert response.logprobs[0].logprob == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("options", "num_touched"), [({}, 5), ({"kv_cache_tokens": 4096}, 41)])

@@ -138,7 +138,7 @@ def test_a_later_prompt_takes_full_blocks_from_the_cache_unless_its_salt_differs
         start=2,
     ):
         response = verifier.verify(ask(start(id_, prompt, cache_salt=salt), released=[id_ - 1]))
-        assert response.num_cached_tokens.get(id_, 0) == expected
+        assert response.num_cached_tokens.get(id_, 0) // block * block == expected  # an engine may add part of one
         assert response.token_ids == reference.sample(model, prompt, 1)
     assert verifier.verify(ask(released=[6])).num_free_tokens == 4 * block
 

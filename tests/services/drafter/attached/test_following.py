@@ -40,7 +40,7 @@ def test_a_prompt_of_exactly_two_blocks_is_drafted_alike_when_it_comes_again(mak
     rig = started(maker)
     rig.propose(1)
     rig.add(2, TWO_BLOCKS)
-    assert rig.verify(2, released=[1]).num_cached_tokens == {2: 16}
+    assert rig.verify(2, released=[1]).num_cached_tokens == {2: 31}
     assert_undisturbed(maker, rig, 2)
 
 
