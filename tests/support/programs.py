@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import redis
 
@@ -16,6 +17,7 @@ from draftline.transport import check_port
 
 BIN = Path(sys.executable).parent
 DRAFTLINE = [str(BIN / "draftline")]
+START_S = 600  # only a hang should reach it: on a busy machine, to import vLLM takes minutes
 
 
 def find_program(name, how="Install it, or install micromamba and run `make test`."):
@@ -32,6 +34,13 @@ def wait_until(condition, timeout_s=60):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextlib.contextmanager
@@ -67,6 +76,6 @@ def serving(log_path, *args):
             return re.findall(r"Ready: .* on (\S+)\n", log_path.read_text())
 
         try:
-            yield process, wait_until(address, 120)[0]
+            yield process, wait_until(address, START_S)[0]
         finally:
             process.terminate()

@@ -1,8 +1,10 @@
 """The processes of `--split` and `bench`: started, watched, restarted and stopped."""
 
 import asyncio
+import contextlib
 import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -63,6 +65,12 @@ class _Child:
             self.process.stdin.write(self.stdin)
         log.info("Started the %s as process %d", self.name, self.process.pid)
 
+    def kill(self) -> None:
+        """And the processes that it has started, such as vLLM's workers."""
+        if self.restart_at is None:  # or that is done, and its id may be another's by now
+            with contextlib.suppress(ProcessLookupError, PermissionError):  # none is left, or on macOS only zombies
+                os.killpg(self.process.pid, signal.SIGKILL)
+
 
 class Children:
     def __init__(self) -> None:
@@ -84,6 +92,7 @@ class Children:
             await asyncio.sleep(POLL_S)
 
     def _plan_restart(self, child: _Child) -> None:
+        child.kill()
         code, now = child.process.returncode, time.monotonic()
         what = f"The {child.name} (process {child.process.pid}) ended with code {code}"
         if not self.is_serving:
@@ -109,6 +118,6 @@ class Children:
                     await asyncio.sleep(POLL_S / 5)
         finally:
             for child in reversed(children):  # none of them holds anything worth saving
-                child.process.kill()
+                child.kill()
             for child in children:
                 child.process.wait()

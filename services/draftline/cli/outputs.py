@@ -6,11 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from draftline.bench.plot import plot_results
 from draftline.bench.report import Result, describe, to_json
 from draftline.cli.settings import Settings
 from draftline.columns import printable
-from draftline.costs.plot import check_format
 from draftline.errors import DraftlineError
 
 
@@ -21,6 +19,8 @@ def check_outputs(settings: Settings) -> None:
     if settings.plot:
         if settings.out and settings.plot.resolve() == settings.out.resolve():
             raise DraftlineError("--out and --plot name the same file. Give each its own.")
+        from draftline.costs.plot import check_format  # only now, since matplotlib takes a second to import
+
         check_format(settings.plot)
 
 
@@ -37,4 +37,6 @@ def publish(results: Sequence[Result], about: Mapping[str, Any], title: str, set
         settings.out.parent.mkdir(parents=True, exist_ok=True)
         settings.out.write_text(document + "\n")
     if settings.plot:
+        from draftline.bench.plot import plot_results
+
         plot_results(results, title, settings.plot)

@@ -16,7 +16,7 @@ from draftline.client import Client, DraftlineError
 from draftline.costs.table import read_tables
 from draftline.transport import check_port
 from tests.support import reference, tokenizers
-from tests.support.programs import draftline, find_program, serving, wait_until
+from tests.support.programs import draftline, find_program, is_alive, serving, wait_until
 
 SAMPLING = ["--temperature=0.9", "--seed=0", "--max-tokens=30", "--ignore-eos", "--json"]
 PROMPTS = ["a cat", "the end of it all", "x"]
@@ -129,13 +129,6 @@ def test_l6_split_runs_each_service_as_a_process_and_all_die_with_their_parent(z
 
         process.send_signal(signal.SIGKILL)
         wait_until(lambda: not any(map(is_alive, children.values())))
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def test_profile_writes_tables_and_a_plot_and_the_server_uses_them(zoo, tmp_path):

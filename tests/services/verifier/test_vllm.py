@@ -24,7 +24,7 @@ from draftline.selector.policy import Policy
 from tests.services.verifier.support import PROMPT, ask, decode, load_vllm, start
 from tests.support import reference, tables, tokenizers
 from tests.support.models import SMOL, VOCAB_SIZE, randomise
-from tests.support.programs import find_program, serving, wait_until
+from tests.support.programs import DRAFTLINE, START_S, find_program, is_alive, serving, wait_until
 from tests.support.stack import eventually, open_stack
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
@@ -191,7 +191,24 @@ def test_two_workers_share_the_model_and_the_loss_of_one_ends_the_server(zoo, tm
         first, second = (child for child in psutil.Process(server.pid).children() if "Worker" in child.name())
         first.kill()
         assert server.wait(120) == 1 and "one of its workers has died" in log.read_text()
-        wait_until(lambda: not second.is_running() or second.status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: not is_alive(second))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", [[], ["--split"]], ids=["one process", "split"])
+def test_a_server_that_is_stopped_while_its_workers_start_leaves_none_behind(zoo, mode):
+    flags = [*FLAGS, *mode, "--engine-arg=tensor_parallel_size=2", "--grpc-port=0", "--port=0"]
+    with psutil.Popen([*DRAFTLINE, "serve", zoo.model(head_dim=32), *flags]) as server:
+
+        def find_workers():
+            found = [each for each in server.children(recursive=True) if "--multiprocessing-fork" in each.cmdline()]
+            return len(found) == 2 and found
+
+        try:
+            started = wait_until(find_workers, START_S)
+        finally:
+            server.terminate()
+    wait_until(lambda: not any(map(is_alive, started)), 5)
 
 
 @pytest.mark.slow
