@@ -1,8 +1,11 @@
+import gc
 import os
 
 import pytest
 
 from tests.support import models, programs
+
+gc.set_threshold(50_000)  # each full collection walks all of torch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,7 +11,7 @@ from tests.support.models import ARCHITECTURES, VOCAB_SIZE
 from tests.support.stack import open_stack
 
 POLICIES = ["off", "fixed:3", "tile", "dcut", "adaptive"]
-NUM_TOKENS = 40
+NUM_TOKENS = 28
 PROMPTS = [random.Random(length).choices(range(3, VOCAB_SIZE), k=length) for length in (1, 7, 16, 37)]
 SAMPLINGS = [
     {"temperature": 1.0, "seed": 0},

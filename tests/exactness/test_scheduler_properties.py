@@ -12,7 +12,7 @@ from tests.support.models import VOCAB_SIZE
 from tests.support.stack import eventually, open_stack
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 1, 2, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 8))])
 async def test_every_request_ends_once_with_its_solo_text_and_frees_its_blocks(zoo, seed):
     rng = random.Random(seed)
     policy, drafter = rng.choice(["adaptive", "fixed:4", "dcut"]), rng.choice(["suffix", zoo.drafter()])
@@ -53,7 +53,6 @@ async def test_every_request_ends_once_with_its_solo_text_and_frees_its_blocks(z
 
     assert preempted
     for (prompt, options, _, cancel_after), (tokens, endings) in zip(plans, results, strict=True):
-        solo = reference.sample(zoo.model(), prompt, **options | {"max_tokens": len(tokens)})
-        assert tokens == solo
+        assert tokens == reference.picks_along(zoo.model(), prompt, tokens, **options)
         if cancel_after > options["max_tokens"]:
             assert (len(tokens), endings) == (options["max_tokens"], ["length"])

@@ -30,7 +30,11 @@ def greedy(folder, prompt, max_tokens, dtype=torch.float64, **options):
 
 
 def processed_logits(folder, prompt, output, **sampling):
-    ids, scores = torch.tensor([prompt + output]), logits(folder, prompt + output)[-1:].clone()
+    return _process(logits(folder, prompt + output)[-1], prompt, output, **sampling)
+
+
+def _process(row, prompt, output, **sampling):
+    ids, scores = torch.tensor([prompt + output]), row[None].clone()
     for token, bias in sampling.get("logit_bias", {}).items():
         scores[0, token] += bias
     if penalty := sampling.get("repetition_penalty"):
@@ -45,13 +49,23 @@ def processed_logits(folder, prompt, output, **sampling):
     return scores[0]
 
 
-def sample(folder, prompt, max_tokens, seed=0, **sampling):
+def _pick(row, prompt, output, seed=0, **sampling):
+    scores = _process(row, prompt, output, **sampling)
+    if sampling.get("temperature"):
+        key = reference.noise_key(seed, len(prompt) + len(output))
+        scores = scores + reference.gumbel(reference.hash_tokens(torch.tensor([key]), len(scores)), torch.float64)[0]
+    return int(scores.argmax())
+
+
+def sample(folder, prompt, max_tokens, **sampling):
     """A plain loop, with the server's noise. It doesn't stop at EOS."""
     output = []
-    for position in range(len(prompt), len(prompt) + max_tokens):
-        scores = processed_logits(folder, prompt, output, **sampling)
-        if sampling.get("temperature"):
-            hashes = reference.hash_tokens(torch.tensor([reference.noise_key(seed, position)]), len(scores))
-            scores = scores + reference.gumbel(hashes, torch.float64)[0]
-        output.append(int(scores.argmax()))
+    for _ in range(max_tokens):
+        output.append(_pick(logits(folder, prompt + output)[-1], prompt, output, **sampling))
     return output
+
+
+def picks_along(folder, prompt, output, **sampling):
+    """The pick after each beginning of this output, in one pass. They equal it only if `sample` would give it."""
+    rows = logits(folder, prompt + output)[len(prompt) - 1 : -1]
+    return [_pick(row, prompt, output[:count], **sampling) for count, row in enumerate(rows)]

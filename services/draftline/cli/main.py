@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import gc
 import importlib
 import logging
+import multiprocessing
 import os
 import signal
 import sys
@@ -18,10 +20,13 @@ ALREADY_REPORTED = "ALREADY_REPORTED"
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000)  # or a sixth of the start goes on looking for garbage among the imports
     code = _run(sys.argv[1:])
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError):
             stream.flush()
+    for child in multiprocessing.active_children():  # vLLM's workers, which don't watch us while they start
+        child.kill()
     os._exit(code)  # an ordinary exit would wait for a thread that may be minutes into loading a model
 
 

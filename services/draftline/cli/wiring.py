@@ -24,6 +24,7 @@ def freeze_heap() -> None:
     """For once a service is ready. A full collection would walk all that was imported, and stall it for 100 ms."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(2000)  # short collections from now on
 
 
 def hide_torch() -> None:

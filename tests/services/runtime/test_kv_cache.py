@@ -1,4 +1,3 @@
-import os
 import random
 
 import pytest
@@ -34,7 +33,7 @@ def test_the_block_that_begins_most_alike_is_found_until_it_is_evicted():
     for _ in range(300):
         key = Key(rng.choice([b"a", b"b"]), tuple(rng.choices(range(3), k=4)))
         alike = {
-            block: len(os.path.commonprefix([key.tokens, each.tokens]))
+            block: max(count for count in range(5) if key.tokens[:count] == each.tokens[:count])
             for block, each in pool._keys.items()
             if each.before == key.before
         }

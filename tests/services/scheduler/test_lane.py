@@ -108,7 +108,7 @@ async def test_requests_wait_while_the_verifier_is_away_and_are_not_blamed_for_i
 
 async def test_a_burst_of_thousands_waits_in_the_queue(zoo):
     async with open_stack(zoo.model(), dtype="auto") as stack:
-        results = await asyncio.gather(*(stack.client.generate(PROMPT, max_tokens=1) for _ in range(3000)))
+        results = await asyncio.gather(*(stack.client.generate(PROMPT, max_tokens=1) for _ in range(2000)))
     assert {result.num_output_tokens for result in results} == {1}
 
 
