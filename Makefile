@@ -8,7 +8,8 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 GOMP_SPINCOUNT=1000 $(BIN)/pytest --numprocesses 3 --dist loadfile
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kernels/*/*/*.[ch])
 
-.PHONY: install run serve format lint test test-all test-vllm test-cluster gpu-check proto bench programs cluster-programs
+.PHONY: install run serve format lint test test-all test-vllm test-cluster gpu-check proto bench
+.PHONY: test-tools programs cluster-programs redis
 
 install: .venv/.installed
 
@@ -28,17 +29,16 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
+test: test-tools
 	$(PYTEST) -m "not slow and not vllm"
 
-test-all: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
+test-all: test-tools
 	scripts/install-clients
 	$(PYTEST) -m "not vllm"
 	$(MAKE) test-vllm VLLM_TESTS=vllm
 
 VLLM_TESTS ?= vllm and not slow
-test-vllm: .tools/vllm/.installed | $(BIN)/python
-	scripts/install-program redis-server
+test-vllm: .tools/vllm/.installed redis
 	PATH="$$PATH:$(CURDIR)/$(BIN)" .tools/vllm/bin/pytest tests/services/verifier -m "$(VLLM_TESTS)"
 
 test-cluster: install cluster-programs
@@ -51,19 +51,23 @@ gpu-check:
 proto: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" scripts/generate-protos proto
 
-bench: install programs
+bench: install redis
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/step.py --model $(MODEL)
 	$(BIN)/draftline bench $(MODEL) --draft suffix --draft $(DRAFT) --max-tokens 64 --rounds 1
 	$(BIN)/python benchmarks/scheduler.py
 	$(BIN)/python benchmarks/gateway.py
 
-programs: cluster-programs
-	scripts/install-program redis-server
+test-tools: .venv/.installed-dev .tools/makers/.installed .tools/triton/.installed programs
+
+programs: redis cluster-programs
 	scripts/install-program grpcurl
 	scripts/install-promtool
 	scripts/install-program etcd
 	scripts/install-program kube-apiserver kubernetes-server
+
+redis: | $(BIN)/python
+	scripts/install-program redis-server
 
 cluster-programs: | $(BIN)/python
 	scripts/install-program helm kubernetes-helm
@@ -87,6 +91,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@
 
-.tools/vllm/.installed: scripts/install-vllm $(BUILD_INPUTS)
+.tools/vllm/.libraries: scripts/install-vllm pyproject.toml constraints.txt
 	PYTHON=$(PYTHON) scripts/install-vllm
+	@touch $@
+
+.tools/vllm/.installed: .tools/vllm/.libraries $(BUILD_INPUTS)
+	$(@D)/bin/python -m pip install --quiet --no-deps --editable .
 	@touch $@
