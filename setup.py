@@ -21,7 +21,7 @@ VARIANTS = {
     "portable16": ["-O1", "-DWIDTH=16", "-DUNROLL="],
 }
 if platform.machine().lower() in ("x86_64", "amd64"):
-    VARIANTS["avx512"] = ["-O3", "-DWIDTH=16", "-DUSE_AVX512", "-mavx512f", "-mfma"]
+    VARIANTS["avx512"] = ["-O3", "-DWIDTH=16", "-DUSE_AVX512", "-mavx512bw", "-mfma"]
     VARIANTS["avx2"] = ["-O3", "-DWIDTH=8", "-DUSE_AVX2", "-mavx2", "-mfma", "-mf16c"]
 elif platform.machine().lower() in ("aarch64", "arm64"):
     VARIANTS["neon"] = ["-O3", "-DWIDTH=4", "-DUSE_NEON"]

@@ -5,7 +5,7 @@
 
 #include "kernels.h"
 
-enum { ROWS = 20, DEPTH = 200, COLUMNS = 48, DIM = 16, SIZE = 1 << 16 };
+enum { ROWS = 32, DEPTH = 200, COLUMNS = 48, DIM = 16, SIZE = 1 << 16 };
 
 extern const Variant variant_neon, variant_portable4;
 

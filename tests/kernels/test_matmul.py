@@ -7,23 +7,23 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 33), (64, 128), (100, 300)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (7, 33), (64, 128), (100, 302)])
 @pytest.mark.parametrize("gated", [False, True])
 def test_matches_the_reference_at_every_row_count(variant, dtype, outputs, inputs, gated):
     weights = [(torch.randn(outputs, inputs) * inputs**-0.5).to(dtype) for _ in range(2)]
     bias = torch.randn(2 * outputs)
     packed, plain = (linear(weights, bias, each, gated=gated) for each in (variant, None))
     assert isinstance(packed, cpu.PackedLinear)
-    for rows in [*range(1, 31), 168, 169, 340]:
+    for rows in [*range(1, 58), 168, 169, 340]:
         x, residual = torch.randn(rows, inputs), torch.randn(rows, outputs if gated else 2 * outputs)
         expected = plain(x.double(), residual.double()).float()
         torch.testing.assert_close(packed(x, residual), expected, atol=2e-5, rtol=2e-5)
 
 
 def test_a_row_does_not_depend_on_its_batch(variant):
-    product, x = linear([torch.randn(130, 700).bfloat16()], None, variant), torch.randn(200, 700)
+    product, x = linear([torch.randn(130, 704).bfloat16()], None, variant), torch.randn(200, 704)
     whole = product(x)
-    for rows in (1, 2, 5, 7, 15, 64):
+    for rows in (1, 2, 5, 7, 15, 43, 64):
         assert torch.equal(product(x[:rows]), whole[:rows])
 
 
@@ -40,15 +40,24 @@ def test_lookup_returns_the_stored_rows(variant, dtype):
     assert torch.equal(linear([weight], None, variant).lookup(ids), weight[ids])
 
 
-def test_quantised_weights_are_within_half_a_step_and_multiply_as_they_look_up(variant):
-    weight = torch.randn(300, 200) * torch.logspace(-3, 1, 300)[:, None]
+@pytest.mark.parametrize("inputs", [1, 201, 1030])
+def test_quantised_weights_are_within_half_a_step_and_multiply_as_they_look_up(variant, inputs):
+    weight = torch.randn(300, inputs) * torch.logspace(-3, 1, 300)[:, None]
     weight[5] = 0
     product = linear([weight], None, variant, quantize=True)
     rounded = product.lookup(torch.arange(300))
     assert ((rounded - weight).abs() <= weight.abs().amax(dim=1, keepdim=True) / 253).all()
-    for rows in range(1, 31):
-        x = torch.randn(rows, 200)
-        torch.testing.assert_close(product(x), x @ rounded.T, atol=1e-3, rtol=1e-4)
+    for rows in [*range(1, 31), 169]:
+        x = torch.randn(rows, inputs) * torch.logspace(-4, 4, rows)[:, None]
+        x[1:2] = 0
+        half_steps = x.abs().amax(dim=1, keepdim=True) / 65000  # inputs are rounded to 16 bits
+        assert ((product(x) - x.double() @ rounded.double().T).abs() <= half_steps * rounded.abs().sum(dim=1)).all()
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_integer_sums_do_not_overflow(variant, sign):
+    product = linear([torch.ones(3, 2048)], None, variant, quantize=True)
+    torch.testing.assert_close(product(torch.full((7, 2048), sign * 1.0)), torch.full((7, 3), sign * 2048.0))
 
 
 @pytest.mark.parametrize("x", [torch.ones(2, 9), torch.ones(2, 8).double(), torch.ones(8, 2).T])

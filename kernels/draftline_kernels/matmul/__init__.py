@@ -27,7 +27,7 @@ def linear(
     kernels: Kernels,
     *,
     gated: bool = False,  # the weights are a gate and an up projection, and the result is silu(gate) * up
-    quantize: bool = False,  # allows rounding the weights to 8 bits; never for a target
+    quantize: bool = False,  # allows rounding the weights to 8 bits, and inputs to 16; never for a target
 ) -> Linear:
     """The weights are copied."""
     if isinstance(kernels, Variant) and weights[0].dtype in cpu.FORMATS and len({part.dtype for part in weights}) == 1:

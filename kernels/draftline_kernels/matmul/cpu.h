@@ -1,154 +1,60 @@
-/* out = x @ weights.T for few rows: weights stay as stored and are widened in registers.
+/* out = x @ weights.T: weights stay as stored and are widened in registers.
  *
- * A panel is four vectors of output columns. It lies in four planes that are far apart, one for the even and
- * one for the odd inputs of each half of it: a core reads several streams a quarter faster than one. Every
- * output is summed in the same order whatever the number of rows, so a row's result never depends on
+ * Every output is summed in the same order whatever the number of rows, so a row's result never depends on
  * its batch. */
 #pragma once
 
-/* Half a panel takes two accumulators a row, beside two weights, an input and a mask. AVX2 has sixteen
- * registers; AVX-512 and NEON have thirty-two, but NEON loads several inputs at once. */
-#if WIDTH == 16
-enum { BLOCK_ROWS = 14, WHOLE_PANEL_ROWS = 6 };
-#elif WIDTH == 8
-enum { BLOCK_ROWS = 6, WHOLE_PANEL_ROWS = 2 };
-#else
-enum { BLOCK_ROWS = 8, WHOLE_PANEL_ROWS = 4 };
-#endif
+#include "passes.h"
 
 enum {
-    PANEL = 4 * WIDTH,
-    HALF = 2 * WIDTH,
     CHUNK = WIDTH == 16 ? 128 : 256, /* inputs per pass: a chunk of a panel stays in the first-level cache */
     GROUP_ROWS = 168, /* rows per reading of the weights: their inputs stay in the outer caches */
     PREFETCH_BYTES = 1536,
+    MANY_BLOCKS = 4, /* so many share one widening of the weights */
 };
 
-INLINE int stored_bytes(int format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
-
-INLINE int padded(int depth) { return CEIL_DIV(depth, INPUT_STEP) * INPUT_STEP; }
-
-INLINE size_t plane_bytes(int panels, int depth, int bytes) { return (size_t)panels * padded(depth) / 2 * HALF * bytes; }
-
-INLINE void pack_panel_of(const PackArgs *a, size_t panel, const int bytes) {
-    static const char zeros[4];
-    const int step = 64 / bytes, depth = padded(a->depth); /* a cache line of each column at a time */
-    const size_t plane = plane_bytes(a->panels, depth, bytes);
-    for (int start = 0; start < depth; start += step)
-        for (int place = 0; place < PANEL; place++) {
-            const char *column = a->sources[panel * PANEL + place];
-            char *to = a->packed + place / HALF * 2 * plane + (panel * depth / 2 * HALF + place % HALF) * bytes;
-            for (size_t k = start; k < (size_t)MIN(start + step, depth); k++)
-                memcpy(to + k % 2 * plane + k / 2 * HALF * bytes,
-                       column && k < (size_t)a->depth ? column + k * bytes : zeros, bytes);
-        }
-}
-
-static void pack_panel(void *context, int panel) {
-    const PackArgs *a = context;
-    if (stored_bytes(a->format) == 1) pack_panel_of(a, panel, 1);
-    else if (stored_bytes(a->format) == 2) pack_panel_of(a, panel, 2);
-    else pack_panel_of(a, panel, 4);
-}
-
-static int pack(const PackArgs *a) {
-    parallel_for(pack_panel, (void *)a, a->panels, (size_t)a->panels * PANEL * a->depth);
-    return 0;
-}
-
-INLINE void load_half_panel(const char *from, int format, Floats *first, Floats *second) {
-    if (format == BFLOAT16) { /* interleaved, so that widening is one shift and one mask */
-        Bits pairs = (Bits)load(from);
-        *first = (Floats)(pairs << 16);
-        *second = (Floats)(pairs & 0xffff0000u);
-    } else if (format == FLOAT16) {
-        *first = load_float16(from);
-        *second = load_float16(from + 2 * WIDTH);
-    } else if (format == INT8) {
-        *first = load_int8(from);
-        *second = load_int8(from + WIDTH);
-    } else {
-        *first = load(from);
-        *second = load(from + 4 * WIDTH);
-    }
-}
-
-typedef struct {
-    const char *weights; /* at this chunk, in this half's plane of even inputs */
-    size_t plane;        /* bytes from one plane to the next */
-    const float *x;      /* [count, rows] */
-    Floats *sums;        /* [rows, 4], at this half */
-    int count;
-    const char *ahead; /* the weights to prefetch meanwhile, in the same plane */
-    int ahead_step;
-} Pass;
-
-INLINE void run_pass(const Pass *pass, const int format, const int rows) {
-    const int halves = rows <= WHOLE_PANEL_ROWS ? 2 : 1, half_bytes = HALF * stored_bytes(format);
-    const int step_bytes = INPUT_STEP / 2 * half_bytes, ahead_step = pass->ahead_step;
-    Floats sums[BLOCK_ROWS][4];
-    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < 2 * halves; v++) sums[row][v] = splat(0);
-    const char *weights = pass->weights, *ahead = pass->ahead;
-    const size_t plane = pass->plane;
-    const float *x = pass->x;
-    for (int left = pass->count; left; left -= INPUT_STEP, weights += step_bytes, ahead += ahead_step) {
-        UNROLL for (int k = 0; k < INPUT_STEP; k++, x += rows) {
-            Floats w[4];
-            UNROLL for (int half = 0; half < halves; half++) {
-                const size_t at = (2 * half + k % 2) * plane + k / 2 * half_bytes;
-                UNROLL for (int line = 0; line < half_bytes; line += 64)
-                    if (k / 2 * half_bytes % 64 == 0) __builtin_prefetch(ahead + at + line);
-                load_half_panel(weights + at, format, &w[2 * half], &w[2 * half + 1]);
-            }
-            UNROLL for (int row = 0; row < rows; row++) {
-                Floats input = splat(x[row]);
-                UNROLL for (int v = 0; v < 2 * halves; v++) accumulate(&sums[row][v], w[v], input);
-            }
-            __asm__ volatile("" ::: "memory"); /* or the next input's loads come early, and sums are spilled */
-        }
-    }
-    Floats *total = pass->sums;
-    UNROLL for (int row = 0; row < rows; row++) UNROLL for (int v = 0; v < 2 * halves; v++)
-        total[4 * row + v] += sums[row][v];
-}
-
-/* A copy of the loop for each format and number of rows, so that its sums live in registers. */
-#define ROWS_CASE(n) \
-    case n: \
-        if (n <= BLOCK_ROWS) run_pass(pass, format, MIN(n, BLOCK_ROWS)); \
-        break;
-
-INLINE void run_pass_in_format(const Pass *pass, const int format, int rows) {
-    switch (rows) {
-        ROWS_CASE(1) ROWS_CASE(2) ROWS_CASE(3) ROWS_CASE(4) ROWS_CASE(5) ROWS_CASE(6) ROWS_CASE(7)
-        ROWS_CASE(8) ROWS_CASE(9) ROWS_CASE(10) ROWS_CASE(11) ROWS_CASE(12) ROWS_CASE(13) ROWS_CASE(14)
-    }
-}
-
-static __attribute__((noinline)) void run_any_pass(const Pass *pass, int format, int rows) {
-    if (format == BFLOAT16) run_pass_in_format(pass, BFLOAT16, rows);
-    else if (format == FLOAT16) run_pass_in_format(pass, FLOAT16, rows);
-    else if (format == INT8) run_pass_in_format(pass, INT8, rows);
-    else run_pass_in_format(pass, FLOAT32, rows);
-}
+_Static_assert(2ll * CHUNK * INT8_MAX * INT16_MAX <= INT32_MAX, "a pass's integer sums must fit");
 
 typedef struct {
     const MatmulArgs *args;
-    int first_row, rows, blocks;
+    int first_row, rows, blocks, shares_widening;
+    int depth; /* as the panels have it */
     size_t plane;
     int block_starts[GROUP_ROWS / BLOCK_ROWS + 2];
-    float *x; /* [chunks, blocks, inputs of the chunk, rows of the block] */
+    float *x;     /* [chunks, blocks, inputs of the chunk, rows of the block] */
+    float *units; /* [chunks, rows] */
 } Group;
+
+/* Rounds `count` inputs to 16-bit integers, and writes `pairs` pairs of them. Returns what those integers count. */
+static float round_inputs(const float *from, int count, float *to, int pairs, int stride) {
+    Floats most = splat(1e-30f);
+    for (int k = 0; k < count; k += WIDTH) {
+        Floats size = (Floats)((Bits)load_some(from + k, count - k, 0) & 0x7fffffffu);
+        most = where(size > most, size, most);
+    }
+    const float top = max_lanes(most);
+    Shorts rounded[2 * CHUNK / WIDTH];
+    for (int k = 0; k < 2 * pairs; k += WIDTH) {
+        Floats scaled = k < count ? load_some(from + k, count - k, 0) * (INT16_MAX / top) : splat(0);
+        rounded[k / WIDTH] = __builtin_convertvector((Ints)(scaled + ROUNDER), Shorts);
+    }
+    for (int k = 0; k < pairs; k++) memcpy(to + k * stride, (const char *)rounded + 4 * k, 4);
+    return top / INT16_MAX;
+}
 
 static void pack_inputs(void *context, int chunk) {
     const Group *group = context;
-    const int depth = group->args->depth, start = chunk * CHUNK, count = MIN(CHUNK, padded(depth) - start);
+    const int depth = group->args->depth, start = chunk * CHUNK, count = MIN(CHUNK, group->depth - start);
     for (int block = 0; block < group->blocks; block++) {
         const int first = group->block_starts[block], rows = group->block_starts[block + 1] - first;
         float *to = group->x + (size_t)start * group->rows + first * count;
         for (int row = 0; row < rows; row++) {
-            const float *from = group->args->x + (size_t)(group->first_row + first + row) * depth + start;
-            for (int k = 0; k < count; k++) to[k * rows + row] = start + k < depth ? from[k] : 0;
+            const float *from = group->args->x + (size_t)(group->first_row + first + row) * depth;
+            if (group->args->format == INT8)
+                group->units[chunk * group->rows + first + row] =
+                    round_inputs(from + 2 * start, MIN(2 * count, depth - 2 * start), to + row, count, rows);
+            else
+                for (int k = 0; k < count; k++) to[k * rows + row] = start + k < depth ? from[start + k] : 0;
         }
     }
 }
@@ -170,43 +76,63 @@ static void finish_row(const MatmulArgs *a, int panel, int row, Floats *sums) {
     }
 }
 
+INLINE void multiply_block(const Group *group, int panel, int start, int block, int half, Pass *pass, Floats *sums) {
+    const int format = group->args->format, half_bytes = HALF * stored_bytes(format);
+    const int first = group->block_starts[block], rows = group->block_starts[block + 1] - first;
+    if (half && rows <= WHOLE_PANEL_ROWS && !group->shares_widening) return;
+    const int chunk_bytes = pass->count / 2 * half_bytes;
+    pass->x = group->x + (size_t)start * group->rows + first * pass->count;
+    pass->units = group->units + start / CHUNK * group->rows + first;
+    pass->sums = sums + 4 * first + 2 * half;
+    pass->weights = (const char *)group->args->weights + ((size_t)panel * group->depth + start) / 2 * half_bytes +
+                    2 * half * pass->plane;
+    /* The blocks share the fetching of the next chunk, so that memory works while they compute. */
+    pass->ahead = pass->weights + (group->blocks == 1 ? PREFETCH_BYTES : chunk_bytes + chunk_bytes * block / group->blocks);
+    if (!group->shares_widening) run_any_pass(pass, format, rows);
+    else if (block == 0) run_widening_pass(pass, format);
+    else run_any_wide_pass(pass, rows);
+}
+
 static void multiply_panel(void *context, int panel) {
     const Group *group = context;
-    const MatmulArgs *a = group->args;
-    const int half_bytes = HALF * stored_bytes(a->format), depth = padded(a->depth);
-    Floats sums[GROUP_ROWS][4];
-    memset(sums, 0, group->rows * sizeof sums[0]);
-    /* The blocks share the fetching of the next chunk, so that memory works while they compute. */
-    Pass pass = {.plane = group->plane, .ahead_step = CEIL_DIV(INPUT_STEP / 2 * half_bytes, group->blocks)};
-    for (int start = 0; start < depth; start += CHUNK) {
-        const char *weights = (const char *)a->weights + ((size_t)panel * depth + start) / 2 * half_bytes;
-        pass.count = MIN(CHUNK, depth - start);
-        for (int block = 0; block < group->blocks; block++) {
-            const int first = group->block_starts[block], rows = group->block_starts[block + 1] - first;
-            pass.x = group->x + (size_t)start * group->rows + first * pass.count;
-            for (int half = 0; half < (rows <= WHOLE_PANEL_ROWS ? 1 : 2); half++) {
-                pass.weights = weights + 2 * half * pass.plane;
-                pass.ahead = pass.weights + (group->blocks == 1 ? PREFETCH_BYTES : pass.count / 2 * half_bytes) +
-                             pass.count / 2 * half_bytes * block / group->blocks;
-                pass.sums = &sums[first][2 * half];
-                run_any_pass(&pass, a->format, rows);
-            }
-        }
+    const int step_bytes = INPUT_STEP / 2 * HALF * stored_bytes(group->args->format);
+    Floats sums[GROUP_ROWS * 4], wide[CHUNK * 2];
+    memset(sums, 0, group->rows * 4 * sizeof sums[0]);
+    Pass pass = {.plane = group->plane, .wide = wide, .ahead_step = CEIL_DIV(step_bytes, group->blocks)};
+    for (int start = 0; start < group->depth; start += CHUNK) {
+        pass.count = MIN(CHUNK, group->depth - start);
+        if (group->shares_widening) /* only half a wide panel fits the first-level cache */
+            for (int half = 0; half < 2; half++)
+                for (int block = 0; block < group->blocks; block++)
+                    multiply_block(group, panel, start, block, half, &pass, sums);
+        else
+            for (int block = 0; block < group->blocks; block++)
+                for (int half = 0; half < 2; half++) multiply_block(group, panel, start, block, half, &pass, sums);
     }
-    for (int row = 0; row < group->rows; row++) finish_row(a, panel, group->first_row + row, sums[row]);
+    for (int row = 0; row < group->rows; row++) finish_row(group->args, panel, group->first_row + row, sums + 4 * row);
+}
+
+/* As evenly as can be, except that a block that widens the weights is full. */
+static void divide_rows(Group *group) {
+    const int format = group->args->format, blocks = group->blocks = CEIL_DIV(group->rows, BLOCK_ROWS);
+    const int full = group->shares_widening =
+        blocks >= MANY_BLOCKS && (format == BFLOAT16 || format == FLOAT16) && group->depth % WIDE_STEP == 0;
+    for (int block = 1; block <= blocks; block++)
+        group->block_starts[block] = full * BLOCK_ROWS + (group->rows - full * BLOCK_ROWS) * (block - full) / (blocks - full);
 }
 
 static int matmul(const MatmulArgs *a) {
     const int panels = CEIL_DIV(a->columns, a->gated ? PANEL / 2 : PANEL), groups = CEIL_DIV(a->rows, GROUP_ROWS);
+    const int depth = padded(a->format == INT8 ? CEIL_DIV(a->depth, 2) : a->depth), chunks = CEIL_DIV(depth, CHUNK);
     for (int index = 0; index < groups; index++) {
-        Group group = {.args = a, .first_row = a->rows * index / groups};
+        Group group = {.args = a, .first_row = a->rows * index / groups, .depth = depth};
         group.rows = a->rows * (index + 1) / groups - group.first_row;
-        group.blocks = CEIL_DIV(group.rows, BLOCK_ROWS);
-        group.plane = plane_bytes(panels, a->depth, stored_bytes(a->format));
-        for (int block = 1; block <= group.blocks; block++) group.block_starts[block] = group.rows * block / group.blocks;
-        const size_t inputs = (size_t)group.rows * padded(a->depth);
-        if (!(group.x = scratch(inputs * sizeof(float)))) return -1;
-        parallel_for(pack_inputs, &group, CEIL_DIV(a->depth, CHUNK), inputs);
+        group.plane = plane_bytes(panels, depth, stored_bytes(a->format));
+        divide_rows(&group);
+        const size_t inputs = (size_t)group.rows * depth;
+        if (!(group.x = scratch((inputs + chunks * group.rows) * sizeof(float)))) return -1;
+        group.units = group.x + inputs;
+        parallel_for(pack_inputs, &group, chunks, inputs);
         parallel_for(multiply_panel, &group, panels, inputs * a->columns);
     }
     return 0;

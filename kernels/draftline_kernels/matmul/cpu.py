@@ -6,25 +6,25 @@ from torch.nn import functional
 
 from draftline_kernels.native import Variant, address, extension, huge_pages
 
-FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, torch.int8: 3}
+FORMATS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+_INT8 = 3
 _INPUT_STEP = 4  # as in kernels.h
 
 
 class PackedLinear:
-    """Weights rearranged into the panels of cpu.h. No value changes, unless they are quantised."""
+    """Weights rearranged into the layout of panels.h. No value changes, unless they are quantised."""
 
     def __init__(
         self, weights: Sequence[Tensor], bias: Tensor | None, variant: Variant, gated: bool, quantize: bool
     ) -> None:
-        scales = None
+        self._num_inputs, scales = weights[0].shape[1], None
         if quantize:
             weights, scales = _quantized(weights)
         dtype, width = weights[0].dtype, variant.width
         self._variant = variant
         self._gated = gated
-        self._format = FORMATS[dtype]
+        self._format = _INT8 if quantize else FORMATS[dtype]
         self._num_outputs = sum(map(len, weights)) // (2 if gated else 1)
-        self._num_inputs = weights[0].shape[1]
 
         order = torch.arange(4 * width)  # which column of a panel lies at each place
         if dtype == torch.bfloat16:
@@ -32,17 +32,13 @@ class PackedLinear:
         self._places = order.argsort()
 
         # Only the rows' addresses are rearranged here. C then copies each weight once, straight to its place.
-        row_bytes = self._num_inputs * dtype.itemsize
-        rows = [
-            address(part, len(part), self._num_inputs, dtype=dtype) + torch.arange(len(part)) * row_bytes
-            for part in weights
-        ]
+        depth = weights[0].shape[1]
+        row_bytes = depth * dtype.itemsize
+        rows = [address(part, len(part), depth, dtype=dtype) + torch.arange(len(part)) * row_bytes for part in weights]
         sources = _into_panels(torch.cat(rows), width, gated)[:, order].contiguous()
-        num_pairs = -(-self._num_inputs // _INPUT_STEP) * _INPUT_STEP // 2
+        num_pairs = -(-depth // _INPUT_STEP) * _INPUT_STEP // 2
         self._panels = huge_pages.empty((2, 2, len(sources), num_pairs, 2 * width), dtype)
-        extension.pack(
-            variant.index, sources.data_ptr(), self._panels.data_ptr(), len(sources), self._num_inputs, self._format
-        )
+        extension.pack(variant.index, sources.data_ptr(), self._panels.data_ptr(), len(sources), depth, self._format)
         self._scales = None if scales is None else _into_panels(scales, width, gated).contiguous()
         self._bias = None if bias is None else _into_panels(bias.float(), width, gated).contiguous()
         self.shape = (self._num_outputs, self._num_inputs)
@@ -73,16 +69,19 @@ class PackedLinear:
         size = len(self._places)
         places = self._places[ids % size]
         pairs = self._panels[places // (size // 2), :, ids // size, :, places % (size // 2)]  # [ids, 2, inputs / 2]
-        rows = pairs.transpose(1, 2).flatten(1)[:, : self._num_inputs]
-        return rows if self._scales is None else rows * self._scales.view(-1, 1)[ids]
+        rows = pairs.transpose(1, 2).flatten(1)
+        if self._scales is not None:
+            rows = rows.view(torch.int8) * self._scales.view(-1, 1)[ids]
+        return rows[:, : self._num_inputs]
 
 
 def _quantized(weights: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
-    """8 bits a weight, and one scale for each output."""
+    """8 bits a weight, two to an element, and one scale for each output."""
     parts, scales = [], []
     for weight in weights:
-        parts.append(torch.empty(weight.shape, dtype=torch.int8))
-        for piece, out in zip(weight.split(256), parts[-1].split(256), strict=True):  # no wide copy of it all
+        parts.append(torch.zeros(len(weight), -(-weight.shape[1] // 2), dtype=torch.int16))
+        rounded = parts[-1].view(torch.int8)[:, : weight.shape[1]]
+        for piece, out in zip(weight.split(256), rounded.split(256), strict=True):  # no wide copy of it all
             scales.append(piece.abs().amax(dim=1).float().clamp(min=1e-30) / 127)
             out.copy_((piece / scales[-1][:, None]).round_())
     return parts, torch.cat(scales)

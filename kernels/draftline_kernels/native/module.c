@@ -13,7 +13,7 @@ static int num_usable;
 static void find_usable(void) {
     num_usable = 0;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512f")) usable[num_usable++] = &variant_avx512;
+    if (__builtin_cpu_supports("avx512bw")) usable[num_usable++] = &variant_avx512;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) usable[num_usable++] = &variant_avx2;
 #elif defined(__aarch64__)
     usable[num_usable++] = &variant_neon;

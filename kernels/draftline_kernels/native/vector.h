@@ -1,4 +1,4 @@
-/* Vectors of WIDTH floats. Only fused multiply-add and widening loads name an instruction set. */
+/* Vectors of WIDTH floats. Only multiply-adds and widening loads name an instruction set. */
 #pragma once
 
 #include <math.h>
@@ -25,6 +25,9 @@
 typedef float Floats __attribute__((vector_size(4 * WIDTH)));
 typedef int32_t Ints __attribute__((vector_size(4 * WIDTH)));
 typedef uint32_t Bits __attribute__((vector_size(4 * WIDTH)));
+typedef int16_t Shorts __attribute__((vector_size(2 * WIDTH)));
+
+#define ROUNDER 0x1.8p23f /* adding it leaves the nearest integer in the low bits */
 
 INLINE Floats splat(float value) { return value - (Floats){0}; }
 
@@ -96,19 +99,35 @@ INLINE Floats load_float16(const void *from) {
 #endif
 }
 
-INLINE Floats load_int8(const void *from) {
+/* WIDTH pairs of 8-bit integers, in whatever form accumulate_pairs wants them. */
+INLINE Floats load_pairs(const void *from) {
 #if defined(USE_AVX512)
-    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+    return (Floats)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
 #elif defined(USE_AVX2)
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from)));
+    return (Floats)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
 #elif defined(USE_NEON)
-    uint32_t bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes)))));
+    return (Floats)vmovl_s8(vtbl1_s8(vld1_s8(from), (int8x8_t){0, 2, 4, 6, 1, 3, 5, 7}));
 #else
-    int8_t __attribute__((vector_size(WIDTH))) bytes;
-    memcpy(&bytes, from, sizeof bytes);
-    return __builtin_convertvector(__builtin_convertvector(bytes, Ints), Floats);
+    Shorts pairs;
+    memcpy(&pairs, from, sizeof pairs);
+    return (Floats)__builtin_convertvector(pairs, Ints);
+#endif
+}
+
+/* Adds each pair's dot product with the two 16-bit integers at `input`. The sums are 32-bit integers. */
+INLINE void accumulate_pairs(Floats *sum, Floats pairs, const void *input) {
+    int32_t both;
+    memcpy(&both, input, sizeof both);
+#if defined(USE_AVX512) || defined(USE_AVX2)
+    Floats held = *sum, products;
+    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(held), "=&v"(products) : "v"(pairs), "v"(both + (Ints){0}));
+    *sum = held;
+#elif defined(USE_NEON)
+    const int16x4_t x = (int16x4_t)vdup_n_s32(both);
+    const int32x4_t half_done = vmlal_lane_s16((int32x4_t)*sum, vget_low_s16((int16x8_t)pairs), x, 0);
+    *sum = (Floats)vmlal_high_lane_s16(half_done, (int16x8_t)pairs, x, 1);
+#else
+    *sum = (Floats)((Ints)*sum + ((Ints)((Bits)pairs << 24) >> 24) * (int16_t)both + ((Ints)pairs >> 8) * (both >> 16));
 #endif
 }
 
@@ -128,8 +147,7 @@ INLINE float max_lanes(Floats v) {
 INLINE Floats vector_exp(Floats x) {
     Ints vanishes = x < -87.0f;
     x = where(vanishes, splat(0), where(x > 88.0f, splat(88.0f), x));
-    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
-    Floats shifted = fused(x, splat(1.44269504f), splat(rounder)), n = shifted - rounder;
+    Floats shifted = fused(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
     Floats r = fused(n, splat(-0x1.7f7d1cp-20f), fused(n, splat(-0x1.62e4p-1f), x));
     static const float terms[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
     Floats series = splat(1 / 5040.0f);
