@@ -30,7 +30,7 @@ def run(variant, inputs, chunks, kv_heads, dim, window, norms=None, **sight):
     return torch.cat([torch.cat(parts) for parts in outputs])
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 4, 16), (9, 3, 64), (8, 1, 80), (2, 1, 6)])
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(4, 4, 16), (9, 3, 64), (8, 1, 80), (2, 1, 6), (33, 1, 16)])
 @pytest.mark.parametrize("window", [None, 1, 21])
 @pytest.mark.parametrize("has_norms", [False, True])
 def test_matches_the_reference(variant, heads, kv_heads, dim, window, has_norms):

@@ -6,6 +6,8 @@
 
 enum {
     TILE = 4,
+    TASK_TILES = 8,
+    STRETCH = 4, /* blocks that stay in the first-level cache while a task's tiles go through them in turn */
     BLOCK_VECTORS = BLOCK_TOKENS / WIDTH,
     VALUE_SUMS = WIDTH == 8 ? 8 : 16, /* as many as the registers hold */
 };
@@ -20,21 +22,22 @@ typedef struct {
     float *outs[TILE], *scores[TILE]; /* scores are indexed by position */
     int starts[TILE], ends[TILE];     /* each query sees start <= position < end; both ascend */
     float scales[TILE];
+    int count;                        /* of its queries: the last is repeated to fill it */
     const int32_t *blocks;
     const float *keys, *values; /* of this KV head, in block 0 */
     size_t block_floats;
     int dim;
 } Tile;
 
-INLINE void score_tile(const Tile *t, const int size) {
+INLINE void score_tile(const Tile *t, int from, int to, const int size) {
     const int last = (t->ends[size - 1] - 1) / BLOCK_TOKENS;
     const float scale = 1.0f / sqrtf(t->dim);
-    for (int block = t->starts[0] / BLOCK_TOKENS; block <= last; block++) {
+    for (int block = MAX(from, t->starts[0] / BLOCK_TOKENS); block < MIN(to, last + 1); block++) {
         const float *keys = t->keys + t->blocks[block] * t->block_floats;
         /* Blocks lie anywhere, so the hardware can't guess the next one. */
         const float *next = t->keys + t->blocks[MIN(block + 1, last)] * t->block_floats;
         Floats sums[TILE][BLOCK_VECTORS] = {0};
-        for (int i = 0; i < t->dim; i++) {
+        _Pragma("GCC unroll 4") for (int i = 0; i < t->dim; i++) {
             __builtin_prefetch(next + i * BLOCK_TOKENS);
             UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
                 Floats key = load(keys + i * BLOCK_TOKENS + v * WIDTH);
@@ -64,73 +67,102 @@ static float soften(float *scores, int start, int end) {
     return 1.0f / sum_lanes(total);
 }
 
-INLINE void mix_values(const Tile *t, int column, const int size, const int vectors) {
-    Floats sums[TILE][VALUE_SUMS] = {0};
+INLINE void add_value(Floats *sums, const float *value, float weight, const int vectors) {
+    UNROLL for (int v = 0; v < vectors; v++) sums[v] = fused(load(value + v * WIDTH), splat(weight), sums[v]);
+}
+
+INLINE void mix_columns(const Tile *t, int from, int to, int column, const int size, const int vectors) {
+    Floats sums[TILE][VALUE_SUMS];
+    UNROLL for (int q = 0; q < size; q++) UNROLL for (int v = 0; v < vectors; v++)
+        sums[q][v] = load(t->outs[q] + column + v * WIDTH);
     const int end = t->ends[size - 1], last = (end - 1) / BLOCK_TOKENS;
-    for (int at = t->starts[0]; at < end; at++) {
-        const int block = at / BLOCK_TOKENS, within = at % BLOCK_TOKENS * t->dim + column;
-        const float *value = t->values + t->blocks[block] * t->block_floats + within;
-        const float *next = t->values + t->blocks[MIN(block + 1, last)] * t->block_floats + within;
-        UNROLL for (int i = 0; i < vectors * WIDTH; i += 16) __builtin_prefetch(next + i);
-        /* Unseen positions are skipped and not weighed by zero: a rejected draft's value may be NaN. */
-        const int seen_by_all = at >= t->starts[size - 1] && at < t->ends[0];
-        UNROLL for (int q = 0; q < size; q++) {
-            if (!seen_by_all && (at < t->starts[q] || at >= t->ends[q])) continue;
-            Floats weight = splat(t->scores[q][at]);
-            UNROLL for (int v = 0; v < vectors; v++) sums[q][v] = fused(load(value + v * WIDTH), weight, sums[q][v]);
-        }
+    const size_t dim = t->dim;
+    for (int block = MAX(from, t->starts[0] / BLOCK_TOKENS); block < MIN(to, last + 1); block++) {
+        const int first = block * BLOCK_TOKENS;
+        const float *value = t->values + t->blocks[block] * t->block_floats + column;
+        const float *next = t->values + t->blocks[MIN(block + 1, last)] * t->block_floats + column;
+        if (first >= t->starts[size - 1] && first + BLOCK_TOKENS <= t->ends[0])
+            for (size_t at = first; at < (size_t)first + BLOCK_TOKENS; at++, value += dim, next += dim) {
+                UNROLL for (int i = 0; i < vectors * WIDTH; i += 16) __builtin_prefetch(next + i);
+                UNROLL for (int q = 0; q < size; q++) add_value(sums[q], value, t->scores[q][at], vectors);
+            }
+        else /* Unseen positions are skipped and not weighed by zero: a rejected draft's value may be NaN. */
+            for (int at = first; at < MIN(first + BLOCK_TOKENS, end); at++, value += dim)
+                UNROLL for (int q = 0; q < size; q++)
+                    if (at >= t->starts[q] && at < t->ends[q]) add_value(sums[q], value, t->scores[q][at], vectors);
     }
     UNROLL for (int q = 0; q < size; q++) UNROLL for (int v = 0; v < vectors; v++)
-        store(t->outs[q] + column + v * WIDTH, sums[q][v] * t->scales[q]);
+        store(t->outs[q] + column + v * WIDTH, sums[q][v]);
 }
 
 /* `size` is 1 or TILE. A lone query is plain decoding, which has the registers to read a value in one go. */
-INLINE void attend_tile(Tile *t, int count, const int size) {
-    score_tile(t, size);
-    for (int q = 0; q < size; q++)
-        t->scales[q] = q < count ? soften(t->scores[q], t->starts[q], t->ends[q]) : t->scales[count - 1];
+INLINE void mix_values(const Tile *t, int from, int to, const int size) {
     const int vectors = MIN(VALUE_SUMS / size, 64 / WIDTH);
     int column = 0;
-    for (; column + vectors * WIDTH <= t->dim; column += vectors * WIDTH) mix_values(t, column, size, vectors);
-    for (; column < t->dim; column += WIDTH) mix_values(t, column, size, 1);
+    for (; column + vectors * WIDTH <= t->dim; column += vectors * WIDTH)
+        mix_columns(t, from, to, column, size, vectors);
+    for (; column < t->dim; column += WIDTH) mix_columns(t, from, to, column, size, 1);
 }
 
-/* One task per KV head and row, of which every TILE-th row of a sequence does the work. */
+static void attend_tiles(Tile *tiles, Tile *end) {
+    const int first = tiles->starts[0] / BLOCK_TOKENS, last = (end[-1].ends[TILE - 1] - 1) / BLOCK_TOKENS;
+    for (int from = first; from <= last; from += STRETCH)
+        for (Tile *t = tiles; t < end; t++)
+            if (t->count == 1) score_tile(t, from, from + STRETCH, 1);
+            else score_tile(t, from, from + STRETCH, TILE);
+    for (Tile *t = tiles; t < end; t++)
+        for (int q = 0; q < t->count; q++) {
+            t->scales[q] = soften(t->scores[q], t->starts[q], t->ends[q]);
+            memset(t->outs[q], 0, t->dim * sizeof(float));
+        }
+    for (int from = first; from <= last; from += STRETCH)
+        for (Tile *t = tiles; t < end; t++)
+            if (t->count == 1) mix_values(t, from, from + STRETCH, 1);
+            else mix_values(t, from, from + STRETCH, TILE);
+    for (Tile *t = tiles; t < end; t++)
+        for (int q = 0; q < t->count; q++)
+            for (int i = 0; i < t->dim; i += WIDTH) store(t->outs[q] + i, load(t->outs[q] + i) * t->scales[q]);
+}
+
+/* One task per KV head and row, of which the first of several rows of a sequence works for them all. */
 static void attend_rows(void *context, int task) {
     AttentionJob *job = context;
     const AttentionArgs *a = job->args;
     const PagedArgs *p = &a->paged;
     const int kv_head = task / p->rows, first_row = task % p->rows, sequence = p->sequences[first_row];
-    if ((first_row - p->row_starts[sequence]) % TILE) return;
+    const int group = p->heads / p->kv_heads, task_rows = MAX(1, TASK_TILES * TILE / group);
+    if ((first_row - p->row_starts[sequence]) % task_rows) return;
+    const int queries = MIN(task_rows, p->row_starts[sequence + 1] - first_row) * group;
 
     const size_t max_positions = (size_t)p->max_blocks * BLOCK_TOKENS, head_floats = BLOCK_TOKENS * p->head_dim;
-    float *scores = scratch(TILE * max_positions * sizeof(float));
+    float *scores = scratch(MIN(queries, TASK_TILES * TILE) * max_positions * sizeof(float));
     if (!scores) {
         job->failed = 1;
         return;
     }
-    Tile tile = {
+    Tile tiles[TASK_TILES], *end = tiles, tile = {
         .blocks = p->block_table + (size_t)sequence * p->max_blocks,
         .keys = p->keys + kv_head * head_floats,
         .values = p->values + kv_head * head_floats,
         .block_floats = p->kv_heads * head_floats,
         .dim = p->head_dim,
     };
-    const int group = p->heads / p->kv_heads, queries = MIN(TILE, p->row_starts[sequence + 1] - first_row) * group;
     for (int first = 0; first < queries; first += TILE) {
-        const int count = MIN(TILE, queries - first);
-        for (int q = 0; q < TILE; q++) { /* a part-full tile repeats its last query */
-            const int real = MIN(q, count - 1), head = kv_head * group + (first + real) % group;
+        tile.count = MIN(TILE, queries - first);
+        for (int q = 0; q < TILE; q++) {
+            const int real = MIN(q, tile.count - 1), head = kv_head * group + (first + real) % group;
             const size_t row = first_row + (first + real) / group;
             tile.queries[q] = p->qkv + (row * (p->heads + 2 * p->kv_heads) + head) * p->head_dim;
             tile.outs[q] = a->out + (row * p->heads + head) * p->head_dim;
-            tile.scores[q] = scores + real * max_positions;
+            tile.scores[q] = scores + ((end - tiles) * TILE + real) * max_positions;
             tile.ends[q] = p->positions[a->sees_ahead ? (size_t)p->row_starts[sequence + 1] - 1 : row] + 1;
             const int window_end = a->is_anchored ? p->positions[p->row_starts[sequence]] : p->positions[row] + 1;
             tile.starts[q] = a->window ? MAX(0, window_end - a->window) : 0;
         }
-        if (count == 1) attend_tile(&tile, 1, 1);
-        else attend_tile(&tile, count, TILE);
+        *end++ = tile;
+        if (end < tiles + TASK_TILES && first + TILE < queries) continue;
+        attend_tiles(tiles, end);
+        end = tiles;
     }
 }
 

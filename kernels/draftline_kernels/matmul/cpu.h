@@ -87,7 +87,8 @@ INLINE void multiply_block(const Group *group, int panel, int start, int block, 
     pass->weights = (const char *)group->args->weights + ((size_t)panel * group->depth + start) / 2 * half_bytes +
                     2 * half * pass->plane;
     /* The blocks share the fetching of the next chunk, so that memory works while they compute. */
-    pass->ahead = pass->weights + (group->blocks == 1 ? PREFETCH_BYTES : chunk_bytes + chunk_bytes * block / group->blocks);
+    const int share_bytes = pass->count / INPUT_STEP * pass->ahead_step;
+    pass->ahead = pass->weights + (group->blocks == 1 ? PREFETCH_BYTES : chunk_bytes + block * share_bytes);
     if (!group->shares_widening) run_any_pass(pass, format, rows);
     else if (block == 0) run_widening_pass(pass, format);
     else run_any_wide_pass(pass, rows);
@@ -117,8 +118,9 @@ static void divide_rows(Group *group) {
     const int format = group->args->format, blocks = group->blocks = CEIL_DIV(group->rows, BLOCK_ROWS);
     const int full = group->shares_widening =
         blocks >= MANY_BLOCKS && (format == BFLOAT16 || format == FLOAT16) && group->depth % WIDE_STEP == 0;
+    const int first = full * BLOCK_ROWS;
     for (int block = 1; block <= blocks; block++)
-        group->block_starts[block] = full * BLOCK_ROWS + (group->rows - full * BLOCK_ROWS) * (block - full) / (blocks - full);
+        group->block_starts[block] = first + (group->rows - first) * (block - full) / (blocks - full);
 }
 
 static int matmul(const MatmulArgs *a) {

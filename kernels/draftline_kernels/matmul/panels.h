@@ -12,7 +12,9 @@ INLINE int stored_bytes(int format) { return format == FLOAT32 ? 4 : 2; }
 
 INLINE int padded(int depth) { return CEIL_DIV(depth, INPUT_STEP) * INPUT_STEP; }
 
-INLINE size_t plane_bytes(int panels, int depth, int bytes) { return (size_t)panels * padded(depth) / 2 * HALF * bytes; }
+INLINE size_t plane_bytes(int panels, int depth, int bytes) {
+    return (size_t)panels * padded(depth) / 2 * HALF * bytes;
+}
 
 INLINE void pack_panel_of(const PackArgs *a, size_t panel, const int bytes) {
     static const char zeros[4];
