@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -20,14 +21,16 @@ from draftline_proto.v1.generation_pb2 import GenerateRequest, GenerateResponse,
 from draftline_proto.v1.status_pb2 import QueueStatus
 
 SERVICE_NAME = generation_pb2.DESCRIPTOR.services_by_name["Generation"].full_name
-_WRITES_A_TURN = 8
+# gRPC accepts one call in a turn of the loop, so turns must stay short. A write is slow when they aren't, and in a
+# crowd its stream then rests for a multiple of that time. Its next piece holds all that has arrived meanwhile.
+_REST_FACTOR = 20
+_MAX_REST_S = 0.5
 
 
 class GenerationService(generation_pb2_grpc.GenerationServicer):
     def __init__(self, gateway: Gateway, calls: Calls) -> None:
         self._gateway = gateway
         self._calls = calls
-        self._places = asyncio.Semaphore(_WRITES_A_TURN)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         generation_pb2_grpc.add_GenerationServicer_to_server(self, server)
@@ -43,13 +46,13 @@ class GenerationService(generation_pb2_grpc.GenerationServicer):
             contextlib.aclosing(self._gateway.stream(call, generation)) as responses,
         ):
             async for response in responses:
+                started = time.monotonic()
                 try:
                     await context.write(response)
                 except grpc.aio.InternalError:
                     raise client_left() from None
-                if self._gateway.is_crowded:  # gRPC accepts one call in a turn of the loop, so turns must stay short
-                    async with self._places:
-                        await asyncio.sleep(0)
+                if self._gateway.is_crowded:
+                    await asyncio.sleep(min(_REST_FACTOR * (time.monotonic() - started), _MAX_REST_S))
 
     async def GetModel(self, request: generation_pb2.GetModelRequest, context: Any) -> Model:
         async with _reporting(context):

@@ -14,7 +14,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from draftline.client import DraftlineError
-from draftline.gateway import generation
+from draftline.gateway import generation, grpc_api
 from draftline.scheduler.queue.contract import QueueLimits
 from draftline.scheduler.queue.memory import MemoryQueue
 from draftline_proto.v1 import generation_pb2, generation_pb2_grpc
@@ -176,6 +176,19 @@ async def test_in_a_crowd_a_stream_sends_all_that_has_arrived_as_one_piece(zoo, 
         chunks = events(await api.http.post("/v1/completions", json=body))
 
     assert sorted(Counter(each["choices"][0]["index"] for each in chunks).values()) == [1, 1, 5, 5]
+
+
+async def test_in_a_crowd_a_grpc_stream_rests_after_a_write_and_then_sends_what_it_missed(zoo, monkeypatch):
+    monkeypatch.setattr(generation, "_CROWD", 0)
+    monkeypatch.setattr(grpc_api, "_REST_FACTOR", 1e9)
+    options = {"max_tokens": 60, "ignore_eos": True}
+    async with open_api(zoo.model(), policy="off") as api:
+        pieces = [piece async for piece in api.stack.client.stream("ab", **options)]
+        whole = await api.stack.client.generate("ab", **options)
+
+    assert len(pieces) < 30
+    assert "".join(piece.text for piece in pieces) == whole.text
+    assert [token for piece in pieces for token in piece.token_ids] == whole.token_ids
 
 
 async def test_streams_that_outlast_the_drain_are_told_that_the_server_stops(zoo):
