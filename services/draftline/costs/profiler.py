@@ -78,7 +78,7 @@ class Effort:
     draft_depths: tuple[int, ...]
 
 
-WARM_UP = Effort("warm-up", 3, (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512), 3, (4, 16), 1024, (1,), (1, 4))
+WARM_UP = Effort("warm-up", 3, (1, 2, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128, 256, 512), 3, (4, 16), 1024, (1,), (1, 4))
 PROFILE = Effort(
     "profile",
     5,
