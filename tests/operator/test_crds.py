@@ -47,6 +47,8 @@ def submit(plane):
         ({"policy": False}, "must be of type string"),
         ({"polcy": "off"}, "unknown field"),
         ({"engine": "other"}, "Unsupported value"),
+        ({"engineArgs": {"quantization": "fp8"}}, "takes no arguments"),
+        ({"lanes": [{"engineArgs": {"quantization": "fp8"}}]}, "takes no arguments"),
         ({"replicas": -1}, "greater than or equal to 0"),
         ({"lanes": []}, "at least 1"),
         ({"lanes": [{"gpus": 1}, {"gpus": 0}]}, "Duplicate value"),
@@ -74,7 +76,9 @@ def test_a_cost_table_of_ones_own_needs_its_text(submit):
         submit({"model": "model", "role": "verifier"}, kind="CostTable")
 
 
-@pytest.mark.parametrize("spec", [{}, EVERYTHING, {"policy": "fixed:32", "target": "/in the image/é"}])
+@pytest.mark.parametrize(
+    "spec", [{}, {"engineArgs": {}}, EVERYTHING, {"policy": "fixed:32", "target": "/in the image/é"}]
+)
 def test_the_server_fills_in_the_defaults_that_the_planners_tests_assume(submit, spec):
     spec = {"target": "org/model"} | spec
 

@@ -74,6 +74,7 @@ def test_the_commands_take_the_specs_values_as_they_were_written(world):
     assert (verifier.max_num_seqs, scheduler.max_num_seqs, drafter.max_num_seqs) == (8, 8, 128)
     assert selector.max_step_slowdown == 2.5
     assert verifier.draft == drafter.draft == EVERYTHING["drafts"]
+    assert (verifier.dtype, drafter.dtype) == ("bfloat16", "auto")  # the drafters have no GPU
     assert {service.queue for service in (gateway, scheduler, drafter)} == {"space/model"}
     assert len({(each.model, each.revision, each.load_format) for each in (gateway, verifier, drafter)}) == 1
     assert scheduler.verifier == f"127.0.0.1:{verifier.grpc_port}"

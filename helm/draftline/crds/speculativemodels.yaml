@@ -60,6 +60,11 @@ spec:
                 - rule: self.engine != 'torch' || self.lanes.all(group, group.gpus <= 1)
                   message: The torch engine runs on one device. Give each lane one GPU, or set engine to vllm.
                   fieldPath: .lanes
+                - rule: >-
+                    self.engine != 'torch' || (!has(self.engineArgs) || size(dyn(self.engineArgs)) == 0) &&
+                    self.lanes.all(group, !has(group.engineArgs) || size(dyn(group.engineArgs)) == 0)
+                  message: The torch engine takes no arguments. Remove engineArgs, or set engine to vllm.
+                  fieldPath: .engine
                 - rule: self.engine != 'vllm' || !('mtp' in self.drafts)
                   message: The vllm engine runs no attached drafter. Use suffix, a draft model, or engine torch.
                   fieldPath: .drafts
@@ -114,8 +119,7 @@ spec:
                   description: Passed to the engine as KEY=VALUE. A value that isn't a string goes as JSON.
                   type: object
                   maxProperties: 64
-                  additionalProperties:
-                    x-kubernetes-preserve-unknown-fields: true
+                  x-kubernetes-preserve-unknown-fields: true
                 dtype:
                   description: Of the arithmetic.
                   type: string

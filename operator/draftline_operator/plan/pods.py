@@ -33,7 +33,9 @@ def model_args(observed: Observed, revision: Revision, worker: Worker) -> list[s
     """All that a worker's speed depends on. Each kind of worker takes its own of the drafts, and skips the rest."""
     spec = observed.spec
     args = checkpoint_args(observed, revision)
-    args += flags(draft=spec.drafts, dtype=spec.dtype, device="cuda" if worker.gpus else "cpu")
+    # A GPU's dtype would take a draft model on a CPU off the C kernels.
+    dtype = spec.dtype if isinstance(worker, Group) or worker.gpus else None
+    args += flags(draft=spec.drafts, dtype=dtype, device="cuda" if worker.gpus else "cpu")
     if isinstance(worker, Group):
         # A key has two spellings, and a group's must win over the model's in either.
         layers = [{"tensor_parallel_size": worker.gpus}] * (worker.gpus > 1) + [spec.engine_args, worker.engine_args]

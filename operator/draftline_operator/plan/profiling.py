@@ -179,10 +179,6 @@ def _place(table: Object) -> _Place:
     return table["spec"]["role"], kind and NodeType(**kind)
 
 
-def _has_result(table: Object | None) -> bool:
-    return dig(table, "status", "tables") is not None
-
-
 def _check_supplied(table: Object) -> tuple[Object, Condition]:
     last_good = compact(tables=dig(table, "status", "tables"), device=dig(table, "status", "device"))
     try:
