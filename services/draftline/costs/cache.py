@@ -2,12 +2,13 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 
-from draftline.costs.profiler import is_steady
+from draftline.costs.profiler import WARM_UP, is_steady
 from draftline.costs.table import Table, dump_tables, read_tables, write_tables
 from draftline.errors import DraftlineError
 from draftline_proto.v1.worker_pb2 import Identity
@@ -15,9 +16,17 @@ from draftline_proto.v1.worker_pb2 import Identity
 log = logging.getLogger(__name__)
 
 
+def _kernels_built_at() -> list[float]:
+    """A checkout's kernels change while its version stays. To import them would load torch."""
+    spec = importlib.util.find_spec("draftline_kernels")
+    assert spec and spec.origin
+    return [path.stat().st_mtime for path in Path(spec.origin).parent.glob("native/*.so")]
+
+
 def cached_table_json(kind: str, identity: Identity, max_length: int, measure: Callable[[], Table]) -> str:
     """`max_length` is part of the key, because it bounds what could be measured."""
-    key = hashlib.sha256(identity.SerializeToString(deterministic=True) + b"%d" % max_length).hexdigest()[:24]
+    method = repr((max_length, WARM_UP, _kernels_built_at())).encode()
+    key = hashlib.sha256(identity.SerializeToString(deterministic=True) + method).hexdigest()[:24]
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
     path = home / "draftline" / "warm-up" / f"{kind}-{key}.json"
     with contextlib.suppress(DraftlineError):

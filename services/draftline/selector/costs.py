@@ -34,6 +34,7 @@ class Drift:
     """Measured time over a table's, as it is reported."""
 
     def __init__(self, model: str) -> None:
+        self._limit = math.inf if model == "suffix" else _MAX_DRIFT  # its tiny time follows the text, not the device
         self.drifting_s = 0.0
         self._model = model
         self._log_ratio = Average(0.02)
@@ -45,7 +46,7 @@ class Drift:
     def count(self, measured_ms: float, table_ms: float) -> None:
         self._log_ratio.move_by(math.log(measured_ms / table_ms) - self._log_ratio.value, _MAX_SURPRISE)
         before = self.drifting_s
-        self.drifting_s = before + measured_ms / 1000 if abs(self.ratio - 1) > _MAX_DRIFT else 0.0
+        self.drifting_s = before + measured_ms / 1000 if abs(self.ratio - 1) > self._limit else 0.0
         if before < _LASTING_S <= self.drifting_s:
             log.warning(
                 "%s has lately taken %.2f times what its cost table says. That is being corrected for, "

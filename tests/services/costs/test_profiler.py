@@ -86,3 +86,5 @@ def test_warm_up_is_measured_once_for_each_identity_and_role(tmp_path, monkeypat
     noisy = first.model_copy(update={"points": [point.model_copy(update={"spread": 0.5}) for point in first.points]})
     assert fetch("verify", 1, noisy) == dump_tables([noisy])
     assert fetch("verify", 1, second) == dump_tables([second])  # neither the broken nor the noisy one was kept
+    monkeypatch.setattr("draftline.costs.cache._kernels_built_at", lambda: [1.0])
+    assert fetch("verify", 1, first) == dump_tables([first])

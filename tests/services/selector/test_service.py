@@ -9,6 +9,7 @@ from draftline.costs.folder import TableFolder
 from draftline.costs.table import write_tables
 from draftline.errors import DraftlineError
 from draftline.selector.calibration import Calibration, History, logit
+from draftline.selector.costs import Drift
 from draftline_proto.v1.selector_pb2 import ConfigureRequest, SelectRequest
 from tests.services.selector.simulation import RIGHT, WRONG, SimulatedLane
 from tests.support import tables
@@ -211,6 +212,13 @@ def test_only_a_drafter_with_its_own_hardware_reads_prompts_ahead(hardware, read
     lane = SimulatedLane("adaptive", tables.knee(16), draft_table=draft_table, hardware=hardware)
     lane.run(5, 0.8)
     assert lane.advice.reading_drafter == reader
+
+
+def test_the_suffix_drafters_drift_never_counts_as_lasting_and_so_starts_no_profiling():
+    drifts = [Drift("suffix"), Drift("a model")]
+    for drift in drifts * 3:
+        drift.count(measured_ms=3000, table_ms=1000)
+    assert [each.drifting_s for each in drifts] == [0, 9]
 
 
 def test_the_status_reports_lasting_drift_the_speedup_and_the_calibration_error(caplog):
