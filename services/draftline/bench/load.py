@@ -16,9 +16,9 @@ class Load:
     concurrency: int = 0
     rate: float = 0.0  # requests a second
 
-    @property
-    def usual_num_requests(self) -> int:
-        return min(4 * self.concurrency, max(32, self.concurrency)) or 32
+    def num_requests(self, asked: int | None = None) -> int:
+        """At least one a client, or the load would be less than it says."""
+        return max(asked or min(4 * self.concurrency, 32) or 32, self.concurrency)
 
     def __str__(self) -> str:
         return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} client" + "s" * (self.concurrency > 1)

@@ -54,7 +54,7 @@ async def measure(contender: Contender, load: Load, workload: Workload) -> Run:
         answers = await drive(
             # With a salt for each pass through the prompts, the prefix cache has seen none of them.
             lambda index: endpoint.ask(prompts[index % len(prompts)], asking, index, f"{salt}-{index // len(prompts)}"),
-            workload.num_requests or load.usual_num_requests,
+            load.num_requests(workload.num_requests),
             load,
             asking.seed or 0,
         )

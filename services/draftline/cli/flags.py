@@ -148,7 +148,7 @@ FLAGS = {
     "policies": Flag("P,...", "the policies to compare (default: off,adaptive)", Policy.parse, True, "policy"),
     "concurrencies": Flag("N,...", "loads, as clients in a closed loop (default: 1,4,32)", _MANY, True, "concurrency"),
     "rates": Flag("R,...", "loads, as Poisson arrivals a second", _number(float, 0.001, 1e6), True, "rate"),
-    "num_prompts": Flag("N", "requests in a run (default: 4 a client up to 32, and at least one a client)", _MANY),
+    "num_prompts": Flag("N", "requests in a run, and at least one a client (default: 4 a client up to 32)", _MANY),
     "rounds": Flag("N", "how often each contender runs at each load", _number(int, 1, 1000)),
     "trace": Flag("FILE", "what drafters propose and what is accepted, from `draftline record`", Path),
     "acceptance": Flag("P", "or model that: the chance that a drafted token is right", _number(float, 0, 1)),
@@ -168,6 +168,7 @@ class Command:
     required: tuple[str, ...] = ()
     takes_model: bool = True
     defaults: dict[str, Any] = field(default_factory=dict)  # where they differ from those of Settings
+    helps: dict[str, str] = field(default_factory=dict)  # where they differ from those of FLAGS
 
 
 _CHECKPOINT = ("revision", "load_format", "max_model_len")
@@ -200,6 +201,7 @@ COMMANDS = {
             *(key for key in (*_SAMPLING, *SERVER_FLAGS) if key not in ("stop", "policy", "policy_file", "queue")),
             "log_level",
         ),
+        helps={"api_key": "the key for the servers at --url"},
     ),
     "record": Command(
         "Record a trace of a model's drafters, for `simulate`.",
@@ -210,9 +212,11 @@ COMMANDS = {
             "max_tokens",
             *(key for key in _SAMPLING if key != "stop"),
             *_WORKER,
+            "kv_cache_share",
             "log_level",
         ),
         ("out",),
+        helps={"num_prompts": "take only the first N prompts"},
     ),
     "simulate": Command(
         "Predict what `bench` would measure, from cost tables and a trace.",
@@ -223,6 +227,11 @@ COMMANDS = {
         ("cost_tables",),
         takes_model=False,
         defaults={"draft": []},
+        helps={
+            "cost_tables": "folder of tables from `draftline profile`",
+            "draft": "use only this of the recorded or profiled drafters; repeatable",
+            "seed": "of the arrivals, and of a modelled trace",
+        },
     ),
     "status": Command("Show a running server's lanes and cost tables.", (*_CLIENT, "json"), takes_model=False),
     "run gateway": Command(
@@ -315,12 +324,13 @@ def _command_parser(name: str) -> _Parser:
     defaults = Settings(**command.defaults)
     for key in command.flags:
         flag, default = FLAGS[key], getattr(defaults, key)
+        text = command.helps.get(key, flag.help)
         if not flag.metavar:
-            parser.add_argument(option(key), action="append_const", const="true", help=flag.help)
+            parser.add_argument(option(key), action="append_const", const="true", help=text)
             continue
         default = ", ".join(default) if flag.is_repeatable else default
         note = " (required)" if key in command.required else "" if default in (None, "") else f" (default: {default})"
-        parser.add_argument(option(key), dest=key, action="append", metavar=flag.metavar, help=flag.help + note)
+        parser.add_argument(option(key), dest=key, action="append", metavar=flag.metavar, help=text + note)
     return parser
 
 

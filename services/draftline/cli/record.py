@@ -1,6 +1,7 @@
 """`draftline record`: notes what each drafter would propose, all through each answer, for `draftline simulate`."""
 
 import asyncio
+import copy
 
 from tqdm import tqdm
 
@@ -11,6 +12,7 @@ from draftline.cli.prompts import Prompt, read_prompts
 from draftline.cli.settings import Settings
 from draftline.errors import DraftlineError
 from draftline.gateway.limits import Limits
+from draftline.gateway.openai.bodies import default_sampling
 from draftline.gateway.tokenizer import Tokenizer
 from draftline.gateway.validation import prepare
 from draftline.simulation.recorder import record
@@ -33,7 +35,12 @@ def _record(prompts: list[Prompt], settings: Settings) -> None:
     target = workers.find_target(settings)
     drafts, tokenizer = workers.find_drafts(target, settings.drafts_in_use), Tokenizer(target)
     max_model_len = target.context_limit(settings.max_model_len)
-    requests = [_request(prompt, tokenizer, max_model_len, settings) for prompt in prompts]
+    sampling = default_sampling(target.read_json("generation_config.json"), tokenizer.vocab_size)  # as `bench` gets
+    sampling.MergeFrom(
+        Sampling(temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p, seed=settings.seed)
+    )
+    asking = GenerateRequest(sampling=sampling, max_tokens=settings.max_tokens, ignore_eos=settings.ignore_eos)
+    requests = [_request(prompt, asking, tokenizer, max_model_len) for prompt in prompts]
     engine, attached = workers.load_target(target, drafts.attached, settings)
     detached = [workers.load_family(target, draft, settings) for draft in drafts.detached]
     with tqdm(total=sum(each.max_length - each.num_prompt_tokens for each in requests), unit="token") as progress:
@@ -43,11 +50,8 @@ def _record(prompts: list[Prompt], settings: Settings) -> None:
     print(f"Wrote {settings.out}: {len(requests)} answers, {num_tokens} tokens")
 
 
-def _request(prompt: Prompt, tokenizer: Tokenizer, max_model_len: int, settings: Settings) -> QueuedRequest:
-    sampling = Sampling(
-        temperature=settings.temperature, top_k=settings.top_k, top_p=settings.top_p, seed=settings.seed
-    )
-    request = GenerateRequest(sampling=sampling, max_tokens=settings.max_tokens, ignore_eos=settings.ignore_eos)
+def _request(prompt: Prompt, asking: GenerateRequest, tokenizer: Tokenizer, max_model_len: int) -> QueuedRequest:
+    request = copy.copy(asking)
     try:
         if not isinstance(prompt.content, str):
             request.chat.messages.extend(ChatMessage(role=m["role"], content=m["content"]) for m in prompt.content)

@@ -37,7 +37,7 @@ async def run(settings: Settings) -> None:
     check_outputs(settings)
     policies = list(dict.fromkeys(settings.policies)) or [Policy("off"), Policy("adaptive")]
     loads = loads_of(settings.concurrencies, settings.rates)
-    counts = {load: settings.num_prompts or load.usual_num_requests for load in loads}
+    counts = {load: load.num_requests(settings.num_prompts) for load in loads}
     scenario = _scenario(settings, max(counts.values()))
     for drafter in scenario.trace.drafters:
         if drafter.name in scenario.draft_tables and max(policy.depth for policy in policies) > drafter.max_depth:

@@ -87,4 +87,4 @@ def test_a_bad_url_is_refused_and_not_shown(url):
 
 
 def test_the_built_in_prompts_fill_the_default_loads():
-    assert len(set(built_in_prompts())) == Load(concurrency=32).usual_num_requests
+    assert len(set(built_in_prompts())) == Load(concurrency=32).num_requests()

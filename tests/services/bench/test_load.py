@@ -48,7 +48,8 @@ async def test_poisson_arrivals_dont_wait_for_answers(monkeypatch):
 
 @pytest.mark.parametrize(("clients", "num_requests"), [(1, 4), (4, 16), (32, 32), (100, 100)])
 def test_every_client_gets_a_request(clients, num_requests):
-    assert Load(concurrency=clients).usual_num_requests == num_requests
+    assert Load(concurrency=clients).num_requests() == num_requests
+    assert Load(concurrency=clients).num_requests(8) == max(8, clients)
 
 
 def test_a_rate_alone_replaces_the_default_loads():

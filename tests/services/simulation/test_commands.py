@@ -1,6 +1,7 @@
 """`draftline record` and `draftline simulate`, held to the real server."""
 
 import json
+import shutil
 
 import pytest
 
@@ -55,6 +56,20 @@ async def test_a_recorded_trace_replays_the_very_steps_of_the_real_server(
     assert (result["tokens_per_step"], result["wasted_rows"]) == (tokens / steps, (kept - accepted) / (steps + kept))
     first, second, _ = (request.num_cached_tokens for request in read_trace(trace).requests)
     assert first == 0 < second
+
+
+async def test_a_recording_samples_with_the_models_defaults_as_bench_does(zoo, tmp_path):
+    model = shutil.copytree(zoo.model(), tmp_path / "model")
+    (tmp_path / "prompts.txt").write_text(PROMPTS[0])
+
+    async def recorded(*flags):
+        flags += ("--prompts", tmp_path / "prompts.txt", "--max-tokens=24", "--ignore-eos", "--seed=1")
+        await command("record", model, "--out", tmp_path / "trace.json", *flags)
+        return read_trace(tmp_path / "trace.json").requests
+
+    greedy = await recorded()
+    (model / "generation_config.json").write_text('{"top_k": 1, "temperature": 0.1}')
+    assert await recorded("--temperature=9") == greedy != await recorded("--temperature=9", "--top-k=0")
 
 
 async def test_an_attached_drafter_is_recorded_with_the_confidences_that_it_gives_a_lane(zoo, tmp_path):
