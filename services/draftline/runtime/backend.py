@@ -100,8 +100,10 @@ def _find_device(name: str) -> torch.device:
     kind, _, index = name.partition(":")
     if name != "cpu" and (kind != "cuda" or not (index or "0").isdecimal()):
         raise DraftlineError(f"Device {name!r} is not supported. Use --device auto, cpu, cuda or cuda:N.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise DraftlineError(f"torch finds no device {name!r}. Use --device cpu, or a CUDA build of torch.")
+    if kind == "cuda" and not (torch.cuda.is_available() and int(index or 0) < torch.cuda.device_count()):
+        raise DraftlineError(
+            f"torch finds no device {name!r}. Use --device cpu, or a CUDA build of torch that suits the driver."
+        )
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
 
 
