@@ -145,10 +145,6 @@ def timer_for(engine: Engine) -> VerifyTimer:
     return VllmTimer(cast("VllmEngine", engine))
 
 
-def load_engine(target: Checkpoint, settings: Settings) -> Engine:
-    return load_target(target, [], settings)[0]
-
-
 def load_family(target: Checkpoint, draft: Checkpoint | None, settings: Settings) -> Family:
     """A detached drafter."""
     if draft is None:

@@ -32,7 +32,7 @@ def test_one_command_compares_policies_and_a_running_server(zoo, tmp_path, promp
     assert [each["contender"] for each in results] == ["off", "fixed:3", "adaptive", url] * 2
     for each in results:
         assert (each["num_requests"], each["num_failed"], each["same_text"], len(each["rounds"])) == (8, 0, 1, 2)
-        assert each["cached_prompt_tokens"] == 0
+        assert each["cached_prompt_tokens"] < 0.2  # only what the prompts share with each other
         if each["contender"] in ("off", url):
             assert (each["tokens_per_step"], each["wasted_rows"]) == (1, 0)
         elif each["contender"] == "fixed:3":

@@ -14,7 +14,7 @@ from draftline.drafter.timer import FamilyTimer
 from draftline.packed import pack_batch, split
 from draftline_kernels.pick.reference import gumbel, hash_tokens, noise_key
 from draftline_proto.v1.drafter_pb2 import ProposeRequest, StopRule
-from tests.services.verifier.support import LONG, PROMPT, Entry, held, start
+from tests.services.verifier.support import LONG, PROMPT, Entry, held, load, start
 from tests.support import reference
 
 
@@ -107,8 +107,7 @@ def test_a_full_cache_gives_up_idle_sequences_and_leaves_the_rest_undrafted(zoo)
 
 
 def test_only_a_draft_model_on_the_c_kernels_is_quantised(zoo):
-    target = workers.find_model(zoo.model())
-    engine = workers.load_engine(target, Settings())
+    engine = load(zoo.model())
     has_kernels = "(torch)" not in engine.info().identity.device
     assert model_drafter(zoo, dtype="auto").spec().identity.quantization == ("int8" if has_kernels else "")
     assert engine.info().identity.quantization == model_drafter(zoo).spec().identity.quantization == ""
@@ -131,6 +130,6 @@ def test_the_profiler_gets_no_help_from_the_prefix_cache_and_leaves_nothing_in_i
 
 
 def test_workers_on_one_cpu_name_the_same_hardware(zoo):
-    engine = workers.load_engine(workers.find_model(zoo.model()), Settings(device="cpu"))
+    engine = load(zoo.model(), device="cpu")
     specs = [engine.info(), model_drafter(zoo, device="cpu").spec(), SuffixDrafter().spec()]
     assert {spec.hardware_id for spec in specs} == {machine.hardware_id()} != {""}

@@ -26,7 +26,7 @@ async def test_a_completion_has_the_models_text_and_its_draft_counts_streamed_or
     sampling = {"temperature": 0.8, "seed": 0, "top_p": 0.9, "frequency_penalty": 0.3}
     expected = reference.sample(zoo.model(), ids("a cat"), 40, **sampling, top_k=9, logit_bias={5: 2})
     request = {"model": MODEL, "prompt": "a cat", "max_tokens": 40, "logit_bias": {"5": 2}, **sampling}
-    async with open_api(zoo.model(), zoo.drafter(), policy="fixed:3") as api:
+    async with open_api(zoo.model(), zoo.drafter(), policy="fixed:3", no_prefix_cache=True) as api:
         create = functools.partial(api.openai.completions.create, **request, extra_body=EXTRA | {"top_k": 9})
         whole = await create()
         counted = await api.stack.client.generate(
@@ -101,7 +101,9 @@ async def test_what_a_request_leaves_out_comes_from_the_models_generation_config
     async with open_api(str(model)) as api:
         for given, used in [({}, {"top_k": 4}), ({"top_k": 0}, {})]:
             reply = await api.openai.completions.create(model=MODEL, prompt="a", seed=1, extra_body=EXTRA | given)
-            assert reply.choices[0].token_ids == reference.sample(zoo.model(), ids("a"), 16, 1, temperature=3, **used)
+            assert reply.choices[0].token_ids == reference.sample(
+                zoo.model(), ids("a"), 16, seed=1, temperature=3, **used
+            )
 
 
 @pytest.mark.parametrize("prompt", ["the end of a cat", ids("the end of a cat")], ids=["text", "token ids"])

@@ -9,12 +9,13 @@ from draftline.runtime import loading
 from draftline.runtime.blocks import BlockPool, Key
 from draftline.verifier.service import VerifierService
 from draftline.verifier.timer import EngineTimer
+from tests.services.verifier import support
 from tests.services.verifier.support import LONG, Entry, ask, start
 from tests.support import reference
 
 
 def load(zoo, **options):
-    return workers.load_engine(workers.find_model(zoo.model()), Settings(dtype="float64", **options))
+    return support.load(zoo.model(), dtype="float64", **options)
 
 
 def test_the_least_recently_used_block_is_evicted_first():

@@ -150,8 +150,9 @@ async def test_without_its_drafter_or_selector_a_lane_decodes_plainly_until_it_i
         link.before = refuse
         during = await stack.client.generate(PROMPT, **LONG)
         link.before = lambda method, request: None
-        await eventually(lambda: stack.queue._status.drafters and len(stack.queue._status.selector.tables) == 2)
-        after = await stack.client.generate(PROMPT, **LONG)
+        async with asyncio.timeout(60):  # until the lane has asked it again
+            while not (after := await stack.client.generate(PROMPT, **LONG)).num_kept:
+                assert after.token_ids == during.token_ids
 
     assert (during.num_kept, during.token_ids) == (0, after.token_ids)
     assert after.num_accepted > 0

@@ -14,7 +14,7 @@ LONG = [(7 * index) % 29 for index in range(37)]  # two blocks and a bit
 
 def load(model, **options):
     settings = Settings(model=model, **options)
-    return workers.load_engine(workers.find_target(settings), settings)
+    return workers.load_target(workers.find_target(settings), [], settings)[0]
 
 
 def load_vllm(model, *engine_args, **options):

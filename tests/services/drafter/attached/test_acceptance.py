@@ -73,7 +73,7 @@ async def test_a_prompt_of_exactly_two_blocks_is_accepted_alike_when_it_comes_ag
             getattr(response, "num_cached_tokens", {}).values()
         )
         cold, warm = [await stack.client.generate(prompt, max_tokens=30, ignore_eos=True) for _ in range(2)]
-    assert cached == [16] and cold.num_accepted > 0
+    assert cached == [31] and cold.num_accepted > 0
     assert (warm.token_ids, warm.num_accepted, warm.num_kept) == (cold.token_ids, cold.num_accepted, cold.num_kept)
 
 
