@@ -122,6 +122,9 @@ class Drafting:
                 self._waited_s += (started - waiting_since) * bool(planned)
                 drafts = await member.link.call(rpc.PROPOSE, request, min(timeout_s, self.max_timeout_s))
             _check(drafts, request)
+        except asyncio.CancelledError:  # with its step, because the verifier failed
+            member.released_ids[name] += released_ids
+            raise
         except DraftlineError as error:
             member.released_ids[name] += released_ids
             self._pool.failed(member, error, clock.now() - started)

@@ -239,6 +239,8 @@ class Lane:
             await asyncio.sleep(_REPORT_S)
             await self.is_ready.wait()
             await self._refresh()
+            if not self._roster.sequences:  # no step will carry the releases that a drafter has missed
+                await self._drafting.flush_releases()
 
     async def _refresh(self) -> None:
         """The pool's members, and what the selector knows of the workers."""

@@ -2,12 +2,14 @@ import asyncio
 import contextlib
 import itertools
 import statistics
+from types import SimpleNamespace
 
 import pytest
 
 from draftline import rpc
 from draftline.client import DraftlineError
 from draftline.costs.table import dump_tables
+from draftline.scheduler.drafting import Drafting
 from draftline.scheduler.lane import Lane, LaneOptions
 from draftline.scheduler.pool import DrafterPool
 from draftline.scheduler.queue.contract import QueueLimits, Room
@@ -156,6 +158,30 @@ async def test_without_its_drafter_or_selector_a_lane_decodes_plainly_until_it_i
 
     assert (during.num_kept, during.token_ids) == (0, after.token_ids)
     assert after.num_accepted > 0
+
+
+async def test_an_idle_lane_repeats_a_release_that_its_drafter_missed(zoo):
+    missed = []
+
+    def refuse_twice(method, request):
+        if method is rpc.PROPOSE and request.batch.released_ids and len(missed) < 2:
+            missed.append(request)
+            raise DraftlineError("It is away.", "UNAVAILABLE")
+
+    async with open_stack(zoo.model(), zoo.model(), policy="fixed:3") as stack:
+        stack.drafter.before = refuse_twice
+        await stack.client.generate(PROMPT, max_tokens=9, ignore_eos=True)
+        await eventually(stack.holds_nothing)
+    assert len(missed) == 2
+
+
+async def test_a_release_survives_the_cancelling_of_the_call_that_carried_it():
+    link = SimpleNamespace(call=lambda *_: asyncio.Event().wait())
+    member = (pool := DrafterPool({"here": link})).members["here"]
+    member.specs, member.released_ids["d"] = {"d": None}, [7]
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(Drafting(pool).flush_releases(), 0.01)
+    assert member.released_ids["d"] == [7]
 
 
 async def test_a_step_without_drafts_is_mostly_one_call(zoo):
